@@ -1,0 +1,37 @@
+import os
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the test processes share the cores
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("helpers", "rank_scenarios")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def run(tmp_path):
+    "The folder of a run."
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def learn(tmp_path):
+    "A small classifier with BatchNorm and dropout: four training batches an epoch, and two parameter groups."
+    from zoo import ZOO
+
+    return ZOO["vision_cls"](tmp_path)
+
+
+@pytest.fixture
+def no_mkldnn(monkeypatch):
+    "oneDNN has no half-precision LSTM."
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

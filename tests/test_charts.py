@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from fastai.basics import CrossEntropyLossFlat
+from helpers import Board, bare, digits, tensor_learner
+from sklearn.metrics import confusion_matrix, multilabel_confusion_matrix, precision_score, recall_score
+from torch import nn
+from zoo import ZOO
+
+from fastai_tbx.all import ClassificationCharts
+
+
+def charted(learn, run):
+    learn.fit(1, 0.02, cbs=bare(run, charts := ClassificationCharts()))
+    return charts.confusion, Board(run)
+
+
+def assert_curve(curve, truth, probabilities):
+    for index in range(0, 126, 9):
+        predicted = probabilities >= index / 126
+        assert curve[0, index] == (predicted & truth).sum()
+        expected = [score(truth, predicted, zero_division=0) for score in (precision_score, recall_score)]
+        assert curve[4:, index] == pytest.approx(expected)
+
+
+def test_single_label_equals_scikit_learn(run):
+    learn = digits(n=400, n_valid=203)
+    matrix, seen = charted(learn, run)
+    preds, targets = (tensor.numpy() for tensor in learn.get_preds())
+    np.testing.assert_array_equal(matrix, confusion_matrix(targets, preds.argmax(1)))
+    assert (seen.plugin("pr/3"), seen.plugin("confusion_matrix")) == ("pr_curves", "images")
+    assert_curve(seen.arrays("pr/3")[0], targets == 3, preds[:, 3])
+
+
+def test_multi_label_equals_scikit_learn(tmp_path, run):
+    learn = ZOO["multi_label"](tmp_path)
+    matrix, seen = charted(learn, run)
+    preds, targets = (tensor.numpy() for tensor in learn.get_preds())
+    np.testing.assert_array_equal(matrix, multilabel_confusion_matrix(targets, preds > 0.5).reshape(-1, 4)[:, ::-1])
+    assert seen.under("pr/") == ["bold", "one", "two", "zero"]
+    assert_curve(seen.arrays("pr/bold")[0], targets[:, 0] == 1, preds[:, 0])
+
+
+def test_masks_count_each_pixel(tmp_path, run):
+    learn = ZOO["segmentation"](tmp_path)
+    matrix, seen = charted(learn, run)
+    preds, targets = learn.get_preds()
+    np.testing.assert_array_equal(matrix, confusion_matrix(targets.flatten(), preds.argmax(1).flatten()))
+    assert seen.under("pr/") == ["background", "ink"]
+
+
+def test_ignore_index_is_left_out(run):
+    matrix, _ = charted(digits(loss_func=CrossEntropyLossFlat(ignore_index=0)), run)
+    assert (matrix.sum(), matrix[0].sum()) == (14, 0)
+
+
+@pytest.mark.parametrize(
+    "name, classes", [("text_cls", ["neg", "pos"]), ("tabular", list("012")), ("collab", []), ("keypoints", [])]
+)
+def test_class_names_and_other_tasks(name, classes, tmp_path, run):
+    assert charted(ZOO[name](tmp_path), run)[1].under("pr/") == classes
+
+
+@pytest.mark.parametrize("classes, shown", [(100, 25), (50_000, 0)])
+def test_many_classes(classes, shown, run):
+    torch.manual_seed(0)
+    learn = tensor_learner(torch.rand(48, 2), torch.arange(48) + 50, nn.Linear(2, classes))
+    pr = charted(learn, run)[1].under("pr/")
+    assert len(pr) == shown and (not shown or {str(c) for c in range(50, 66)} <= set(pr))

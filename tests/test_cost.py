@@ -1,0 +1,83 @@
+"""What a step costs, in counts. Times belong to the benchmarks."""
+
+import time
+from collections import Counter
+
+import pytest
+import torch
+from helpers import At, Board, CpuAmp, bare, board, digits
+from torch import nn
+from zoo import ZOO
+
+from fastai_tbx._event_file import EventFile
+from fastai_tbx.all import ActivationStats, ParameterStats, Throughput
+
+READOUTS = ["item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__", "__array__", "nonzero"]
+
+
+def transfers(learn, monkeypatch, *cbs):
+    "The times in each step that a tensor's values are read, which on a GPU would each wait for the device."
+    counts, step = Counter(), [0]
+
+    def counting(original):
+        def method(tensor, *args, **kwargs):
+            on_host = tensor is vars(learn).get("smooth_loss")
+            counts[step[0]] += learn.training and not on_host and type(tensor) is torch.Tensor
+            return original(tensor, *args, **kwargs)
+
+        return method
+
+    with monkeypatch.context() as patch:
+        for name in READOUTS:
+            patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
+        learn.fit(
+            2, cbs=[*cbs, At("before_batch", None, lambda learn: step.__setitem__(0, learn.train_iter + 1), order=-99)]
+        )
+    return counts
+
+
+@pytest.mark.parametrize("name, half", [("plain_torch", False), ("plain_torch", True), ("text_cls", False)])
+def test_one_transfer_on_an_ordinary_step_and_one_for_each_probe_on_a_sampled_one(
+    name, half, tmp_path, run, monkeypatch
+):
+    def count(*cbs):
+        learn = ZOO[name](tmp_path)
+        loss_func = learn.loss_func
+        learn.loss_func = lambda *args: loss_func(*args).as_subclass(torch.Tensor)
+        return transfers(learn, monkeypatch, *cbs, *[CpuAmp(init_scale=4.0)] * half)
+
+    without, ours = count(), count(board(run, every=5))
+    assert [ours[step] - without[step] for step in (2, 3, 5, 6, 7)] == [1, 1, 1, 3, 1]
+
+
+def test_a_step_is_one_write(run, monkeypatch):
+    writes, append = [], EventFile._append
+    monkeypatch.setattr(EventFile, "_append", lambda *args: (writes.append(cb.step), append(*args)))
+    digits().fit(1, cbs=[CpuAmp(init_scale=4.0), cb := board(run, every=2)])
+    assert (writes.count(2), writes.count(3)) == (1, 1)
+
+
+def test_hooks_are_on_only_for_sampled_steps(run):
+    learn, hooked = digits(), []
+    learn.model.register_forward_hook(lambda *_: hooked.append(bool(nn.modules.module._global_forward_hooks)))
+    learn.fit(1, cbs=bare(run, ActivationStats(), ParameterStats()))
+    assert hooked == [True, False, False, True, False, False]
+
+
+def test_throughput_accounts_for_the_time_between_its_points(run):
+    learn, marks, slept = digits(n=16 + 80), [], []
+
+    def slow(batch):
+        start = time.perf_counter()
+        time.sleep(0.02)
+        slept.append(time.perf_counter() - start)
+        return batch
+
+    learn.dls.train.before_batch = slow
+    clocks = [At("after_batch", None, lambda _: marks.append(time.perf_counter()), order) for order in (50.5, 52)]
+    learn.fit(1, cbs=[bare(run, Throughput(), every=9), *clocks])
+    seen = Board(run)
+    seconds = 9 * 8 / seen.values("speed/samples_per_s")[1]
+    assert marks[-2] - marks[1] <= seconds <= marks[-1] - marks[0]
+    assert sum(slept[-9:]) <= seen.values("speed/data_wait")[1] * seconds < seconds
+    assert seen.values("speed/peak_memory_mb")[0] > 100
