@@ -66,8 +66,9 @@ def embedding_files(
             raise ValueError(f"There are {len(values)} {name} for {len(vectors)} vectors")
     name, folder = f"{tag}:{step:05d}", f"{step:05d}/{quote(tag, safe='')}"
     earlier = text_format.Parse(config, ProjectorConfig()).embeddings
-    index = ProjectorConfig(embeddings=[info for info in earlier if info.tensor_name != name])
+    index = ProjectorConfig()  # the tab opens the first entry, so that is the newest
     info = index.embeddings.add(tensor_name=name, tensor_path=f"{folder}/tensors.tsv")
+    index.embeddings.extend(other for other in earlier if other.tensor_name != name)
     tsv = io.BytesIO()
     np.savetxt(tsv, vectors, "%.7g", "\t")
     files = {info.tensor_path: tsv.getvalue()}

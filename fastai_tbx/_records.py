@@ -9,22 +9,26 @@ __all__ = ['MAX_RECORD', 'frame', 'warn_corrupt', 'records', 'last_step']
 import struct
 import warnings
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import google_crc32c
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
 from . import _tags as tags
 from ._folder import Folder
 
-# %% ../nbs/records.ipynb #d2e240b3
+# %% ../nbs/records.ipynb #dc9ad9b8
 MAX_RECORD = 256 * 2**20  # bytes; a longer record is taken for corruption
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 
+def _masked(crc: Any) -> Any:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
 def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return _CHECKSUM.pack(_masked(google_crc32c.value(data)))
 
 
 def frame(data: bytes) -> bytes:
@@ -37,26 +41,41 @@ def warn_corrupt(path: str, offset: int, cause: str) -> None:
     warnings.warn(f"{path} is corrupt at offset {offset} ({cause}). The records before it are kept.", stacklevel=2)
 
 
-def records(file: BinaryIO, path: str) -> Iterator[tuple[int, bytes]]:
-    "The offset and content of each record, up to a torn one (quietly) or a corrupt one (with a warning)."
-    offset, read = 0, file.read
-    checked: dict[bytes, int] = {}  # most records share a few lengths
-    while len(header := read(12)) == 12:
-        length = checked.get(header)
-        if length is None:
+def _split(block: bytes, lengths: dict[bytes, int]) -> tuple[list[bytes], list[int], str]:
+    "The whole records in `block`, where each starts and the last ends, and what is wrong with the next, if anything."
+    found, starts, start, size = [], [0], 0, len(block)
+    while start + 12 <= size:
+        header = block[start : start + 12]
+        if (length := lengths.get(header)) is None:  # most records share a few lengths, which are checked once
             length = _LENGTH.unpack_from(header)[0]
             if _checksum(header[:8]) != header[8:]:
-                return warn_corrupt(path, offset, "bad checksum of the length")
+                return found, starts, "bad checksum of the length"
             if length > MAX_RECORD:
-                return warn_corrupt(path, offset, f"a record of {length} bytes, past the limit of {MAX_RECORD}")
-            checked[header] = length
-        data, checksum = read(length), read(4)
-        if len(checksum) < 4 or len(data) < length:
-            return
-        if _checksum(data) != checksum:
-            return warn_corrupt(path, offset, "bad checksum")
-        yield offset, data
-        offset += length + 16
+                return found, starts, f"a record of {length} bytes, past the limit of {MAX_RECORD}"
+            lengths[header] = length
+        start += length + 16
+        if start > size:
+            break
+        found.append(block[start - length - 4 : start - 4])
+        starts.append(start)
+    return found, starts, ""
+
+
+def records(file: BinaryIO, path: str) -> Iterator[tuple[list[int], list[bytes]]]:
+    "Batches of offsets and contents, up to a torn record (quietly) or a corrupt one (with a warning)."
+    offset, block, lengths = 0, b"", dict[bytes, int]()
+    while more := file.read(max(2**22, len(block))):
+        block += more
+        found, starts, fault = _split(block, lengths)
+        crcs = np.fromiter(map(google_crc32c.value, found), np.int64, len(found))
+        stored = np.frombuffer(block, np.uint8)[np.array(starts[1:], int)[:, None] + np.arange(-4, 0)].view("<u4")
+        good = len(found)
+        for index in np.flatnonzero(_masked(crcs) != stored[:, 0])[:1]:
+            good, fault = index, "bad checksum"
+        yield (np.array(starts[:good], int) + offset).tolist(), found[:good]
+        if fault:
+            return warn_corrupt(path, offset + starts[good], fault)
+        offset, block = offset + starts[-1], block[starts[-1] :]
 
 # %% ../nbs/records.ipynb #93d1f5dd
 _LOSS_FIELDS = [bytes([10, len(tag)]) + tag.encode() for tag in (tags.TRAIN_LOSS, tags.RAW_LOSS)]

@@ -113,7 +113,11 @@ def _layers_over(series: dict[str, Series], limit: float) -> tuple[list[str], fl
 
 
 def dead_units(fit: Signals) -> Finding | None:
-    layers, share, step = _layers_over(_sampled(fit, tags.ACT_DEAD), 0.65)
+    series = _sampled(fit, tags.ACT_DEAD)
+    # A WGAN's critic has its weights clipped, which silences units by design.
+    layers, share, step = _layers_over(
+        {n: s for n, s in series.items() if not (fit.adversarial and n.startswith("critic."))}, 0.65
+    )
     if not layers:
         return None
     advice = "Lower the learning rate (lr_find), check the initial biases, or use BatchNorm or a leaky activation."

@@ -74,7 +74,8 @@ def sample(tensor: Tensor, count: int = SAMPLE) -> Tensor:
     "A flat copy of at most `count` elements: the same ones for every tensor of this size."
     if tensor.numel() <= count:
         return tensor.flatten().clone()
-    return tensor.take(_positions(tensor.numel(), count, tensor.device))
+    positions = _positions(tensor.numel(), count, tensor.device)
+    return tensor.view(-1).index_select(0, positions) if tensor.is_contiguous() else tensor.take(positions)
 
 # %% ../nbs/stats.ipynb #567444a4
 def _pieces(x: Tensor, whole_dim: int | None, padded: Tensor | None) -> Iterator[Tensor]:
@@ -96,7 +97,19 @@ def _peaks(x: Tensor, unit_dim: int) -> Tensor:
             x = x.amax(dim, keepdim=True)
     return x.flatten().clone()
 
-# %% ../nbs/stats.ipynb #d7175191
+# %% ../nbs/stats.ipynb #5babc053
+def _plain_moments(x: Tensor) -> list[float] | None:
+    "The row that `_moments` gives, if sums of the values and of their squares are accurate enough."
+    if not (x.is_cpu and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))):
+        return None
+    flat, count = x.as_strided((x.numel(),), (1,)), x.numel()
+    low, high, total, squares = np.from_dlpack(
+        torch.stack([flat.amin(), flat.amax(), flat.sum(), flat.dot(flat)])
+    ).tolist()
+    accurate = 1e-20 < squares < math.inf and total * total < 0.75 * count * squares
+    return [count, low, high, 1, 0, total, squares] if accurate else None
+
+
 def _moments(x: Tensor, clean: Tensor, finite: Tensor) -> list[Tensor]:
     "Count, extremes and moments. `clean` and `finite` are scratch; `finite` is left marking the finite values."
     low = torch.nan_to_num(x, math.inf, math.inf, math.inf, out=clean).amin()
@@ -150,20 +163,23 @@ class Pool:
         return self
 
     def _reduce(self, x: Tensor, unit_dim: int | None) -> None:
-        scratch, finite = torch.empty_like(x), torch.empty_like(x)
-        row = _moments(x, scratch, finite)
-        near_zero = saturated = row[0]  # stand-ins that are not read
+        plain, scratch = _plain_moments(x), torch.empty_like(x)
+        finite = None if plain else torch.empty_like(x)
+        row = x.new_tensor(plain) if finite is None else torch.stack(_moments(x, scratch, finite))
+        counts = [row[0], row[0]]  # of values near zero and of saturated ones; stand-ins unless they are asked for
         if self.limits:
-            saturated = torch.sub(x, self.limits[0], out=scratch).abs_().gt_(self.limits[1]).mul_(finite).sum()
-        if self.near_zero:
-            near_zero = torch.le(torch.abs(x, out=scratch), NEAR_ZERO, out=finite).sum()
-        self.rows.append(torch.stack([*row, near_zero, saturated]))
+            beyond = torch.sub(x, self.limits[0], out=scratch).abs_().gt_(self.limits[1])
+            counts[1] = (beyond if finite is None else beyond.mul_(finite)).sum()
+        if self.near_zero or unit_dim is not None:
+            torch.abs(x, out=scratch)
         if unit_dim is not None:
-            level = scratch if self.near_zero else x.abs()
-            peaks = _peaks(torch.nan_to_num(level, 0, out=scratch), unit_dim)
+            peaks = _peaks(scratch if finite is None else torch.nan_to_num(scratch, 0, out=finite), unit_dim)
             if self.peaks and self.peaks[-1].shape == peaks.shape:
                 peaks = torch.maximum(peaks, self.peaks.pop())
             self.peaks.append(peaks)
+        if self.near_zero:
+            counts[0] = scratch.le_(NEAR_ZERO).sum()
+        self.rows.append(torch.cat([row, torch.stack(counts)]))
 
     def parts(self) -> list[Tensor]:
         return [*self.rows, *self.peaks, *(part for part, _ in (*self.samples, *self.padding))]
@@ -175,8 +191,10 @@ def _histogram(samples: list[tuple[NDArray[Any], float]], stats: Stats) -> NDArr
         counts[-1] = stats.count
         return counts
     for values, weight in samples:
-        bins = (values[np.isfinite(values)] / 2 - stats.min / 2) / width * BINS
-        counts += np.bincount(np.minimum(bins.astype(np.intp), BINS - 1), minlength=BINS) * weight
+        bins = (values[np.isfinite(values)] * 0.5 - stats.min / 2) / width * BINS
+        found = np.bincount(bins.astype(np.intp), minlength=BINS + 1)
+        found[BINS - 1] += found[BINS]  # the maximum itself
+        counts += found[:BINS] * weight
     missed = [end for end in (0, -1) if not counts[end]]  # the sample need not hold the extremes
     if counts.any():
         counts *= (stats.count - len(missed)) / counts.sum()

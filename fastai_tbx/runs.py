@@ -83,8 +83,10 @@ def read_run(log_dir: LogDir) -> Run:
     for name in names:
         with open(folder / name, "rb") if folder.local else folder.fs.open(folder / name, "rb") as file:
             reader.read(file, folder / name)
-    frames = reader.scalars.frame("value"), reader.histograms.frame("edges", "counts"), reader.text.frame("text")
-    return Run(folder.log_dir, *frames, reader.hparams)
+    scalars, text = reader.scalars.frame(reader.restarts, "value"), reader.text.frame(reader.restarts, "text")
+    return Run(
+        folder.log_dir, scalars, reader.histograms.frame(reader.restarts, "edges", "counts"), text, reader.hparams
+    )
 
 # %% ../nbs/runs.ipynb #e9aac84f
 def read_runs(root: LogDir) -> dict[str, Run]:

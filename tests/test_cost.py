@@ -12,7 +12,19 @@ from zoo import ZOO
 from fastai_tbx._event_file import EventFile
 from fastai_tbx.all import ActivationStats, ParameterStats, Throughput
 
-READOUTS = ["item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__", "__array__", "nonzero"]
+READOUTS = [
+    "item",
+    "tolist",
+    "numpy",
+    "cpu",
+    "__float__",
+    "__int__",
+    "__bool__",
+    "__index__",
+    "__array__",
+    "__dlpack__",
+    "nonzero",
+]
 
 
 def transfers(learn, monkeypatch, *cbs):
@@ -28,6 +40,7 @@ def transfers(learn, monkeypatch, *cbs):
         return method
 
     with monkeypatch.context() as patch:
+        patch.setattr("fastai_tbx._stats._plain_moments", lambda x: None)  # the host's short cut
         for name in READOUTS:
             patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
         learn.fit(

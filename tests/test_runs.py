@@ -1,3 +1,4 @@
+import io
 import struct
 import tracemalloc
 import uuid
@@ -16,6 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from fastai_tbx import SyncWriter, read_run, read_runs
 from fastai_tbx._folder import Folder
+from fastai_tbx._reader import Reader
 from fastai_tbx._records import _checksum, frame, last_step
 
 
@@ -93,6 +95,19 @@ def test_a_point_survives_until_its_tag_steps_back(events):
         for tag, value in scalars.items():
             expected = [point for point in expected if point[0] != tag or point[1] < step] + [(tag, step, value)]
     assert points(read_run(in_memory(b"".join(record(step, **scalars) for step, scalars in events)))) == expected
+
+
+def test_protobuf_parses_only_the_first_events_of_each_kind():
+    reader, data = Reader(), b"".join(record(step, a=step) + record(step, b=0, c=1) for step in range(1, 300))
+    parsed, parse = [], reader._event
+    reader._event = lambda *args: (parsed.append(args[-1].step), parse(*args))
+    reader.read(io.BytesIO(data), "events")
+    assert parsed == [1, 1, 2, 2, 128, 128] and len(reader.scalars.frame([], "value")) == 3 * 299
+
+
+def test_records_that_straddle_or_outgrow_a_block():
+    data = record(1, a=1) + frame(Event(graph_def=bytes(9 * 2**20)).SerializeToString()) + record(2, a=2)
+    assert points(read_run(in_memory(data))) == [("a", 1, 1), ("a", 2, 2)]
 
 
 RECORDS = [record(step, train_loss=step) for step in range(120, 135)]

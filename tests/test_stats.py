@@ -13,6 +13,14 @@ VALUES = arrays(np.float32, array_shapes(min_dims=0, max_dims=3, min_side=0, max
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64])
 
 
+@pytest.fixture(autouse=True, scope="module", params=["as on the host", "as on a device"])
+def way(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "as on a device":
+            patch.setattr("fastai_tbx._stats._plain_moments", lambda x: None)
+        yield
+
+
 def measure(*tensors, **kwargs):
     pool = Pool(hist=True, near_zero=True, limits=(0, 0.97))
     for tensor in tensors:

@@ -79,7 +79,7 @@ def write(image: Image.Image, x: float, y: float, text: str, colour: str = INK) 
     image.paste(colour, (int(x), int(y)), lettering(text))
 
 # %% ../../nbs/render/canvas.ipynb #18d32e58
-def grid(tiles: Sequence[Image.Image], columns: int, gap: int = 12) -> Image.Image:
+def grid(tiles: Sequence[Image.Image], columns: int, gap: int = 8) -> Image.Image:
     width, height = max(tile.width for tile in tiles) + gap, max(tile.height for tile in tiles) + gap
     sheet = Image.new("RGB", (width * columns + gap, height * -(-len(tiles) // columns) + gap), PAPER)
     for index, tile in enumerate(tiles):

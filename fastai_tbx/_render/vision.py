@@ -22,7 +22,7 @@ from .values import Sample, as_text
 from .._tensors import plain
 
 # %% ../../nbs/render/vision.ipynb #182b1218
-_SIDE = 176  # of a panel, in pixels
+_SIDE = 140  # of a panel, in pixels: small enough that the captions stay legible in TensorBoard's cards
 _PALETTE = (np.array(colormaps["tab20"](np.r_[0:20:2, 1:20:2]))[:, :3] * 255).astype(np.uint8)
 
 
