@@ -135,7 +135,8 @@ def against(peer, make_peer, make_learner, steps, steps_a_turn, rows):
     seconds = time_fits(partial(make_learner, steps), callbacks, 1, steps_a_turn)
     added = {name: (value - seconds["none"]) / steps * 1e3 for name, value in seconds.items()}
     for work, (_, must, aim) in rows.items():
-        detail = f"adds {added[work]:.3g} ms to {seconds['none'] / steps * 1e3:.3g}; the peer {added['peer']:.3g} and {added['again']:.3g}"
+        detail = f"adds {added[work]:.3g} ms to {seconds['none'] / steps * 1e3:.3g}; "
+        detail += f"the peer {added['peer']:.3g} and {added['again']:.3g}"
         row(work, peer, added[work] / statistics.mean([added["peer"], added["again"]]), must, aim, detail)
 
 

@@ -71,7 +71,8 @@ class Case:
 
     def __str__(self):
         options = "".join(f" {key}={value}" for key, value in self.options.items())
-        return f"{self.kind} {self.model} {self.optimizer} lr={self.lr:g} {self.epochs} {self.schedule}{options} seed={self.seed}"
+        fit = f"{self.optimizer} lr={self.lr:g} {self.epochs} {self.schedule}"
+        return f"{self.kind} {self.model} {fit}{options} seed={self.seed}"
 
 
 # ---- data: scikit-learn's bundled sets, and the text of Python's language reference ----

@@ -1,5 +1,6 @@
 """Time several fits at once by letting them take turns, so that a noisy machine slows them all alike."""
 
+import contextlib
 import threading
 import time
 
@@ -53,10 +54,11 @@ def time_fits(make_learner, callbacks, epochs, steps_a_turn):
             turns.give(name, again=False)
 
     threads = [threading.Thread(target=fit, args=(name, make_learner())) for name in callbacks]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with contextlib.redirect_stdout(None):  # waiting for a turn looks to Doctor like waiting for data
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
     if errors:
         raise errors[0]
     return turns.seconds

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from . import _layers as layers
 from ._stats import Pool
-from ._tensors import tensors
+from ._tensors import plain, tensors
 from ._trace import ModuleWatch, view_of
 
 # %% ../nbs/activation_watch.ipynb #7aa2b8a7
@@ -45,17 +45,14 @@ class ActivationWatch(ModuleWatch):
         scale: float | None,
     ) -> None:
         super().__init__(model)
-        self.modules, self.pad_idx, self.hist, self.scale = modules, pad_idx, hist, scale
+        self.modules, self.hist, self.scale = modules, hist, scale
         self.pools: dict[tuple[nn.Module, str], Pool] = {}
         self.unit_dims: dict[int, int] = {}  # by number of dimensions: an activation function keeps its input's
         self.masks: list[Tensor] = []  # batch first: the whole batch's, then the latest slice's
         self.time_first = False
-        if pad_idx is not None:
-            self.guarded(self._find_tokens, xb)
-
-    def _find_tokens(self, xb: tuple[Any, ...]) -> None:
-        for tokens in [tensor for tensor in tensors(xb) if _is_tokens(tensor)][:1]:
-            self.tokens, self.masks = tokens, [tokens == self.pad_idx]
+        if pad_idx is not None and (tokens := next(filter(_is_tokens, tensors(xb)), None)) is not None:
+            self.tokens, self.pad_idx = plain(tokens), pad_idx
+            self.masks = [self.tokens == pad_idx]
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self.masks:

@@ -11,7 +11,6 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
-import torch
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, Datasets
 from fastai.data.transforms import IndexSplitter, Normalize
@@ -50,8 +49,7 @@ def digits_learner(sick: bool = False) -> Learner:
     body = nn.Sequential(ConvLayer(1, 32), ConvLayer(32, 64, stride=2), ConvLayer(64, 128, stride=2))
     head = nn.Sequential(nn.Flatten(), nn.Linear(2048, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
     if sick:
-        with torch.no_grad():
-            head[1].bias[8:] = -20  # type: ignore[index]
+        head.get_parameter("1.bias").data[8:] = -20
         head[4].add_module("forgotten", nn.Linear(64, 64))
     dls = _digits(std=0.004 if sick else 0.37)
     return Learner(dls, nn.Sequential(body, head), metrics=accuracy, splitter=lambda model: [*map(params, model)])

@@ -87,7 +87,7 @@ def select(model: nn.Module, wanted: Any) -> dict[nn.Module, str]:
 
 # %% ../nbs/layers.ipynb #78bb4f3f
 def _core(module: nn.Module) -> nn.Module:
-    return module.module if isinstance(module, WeightDropout) else module  # type: ignore[no-any-return]
+    return module.module if isinstance(module, WeightDropout) else module
 
 
 def outputs_of(module: nn.Module, output: Any) -> dict[str, Tensor]:

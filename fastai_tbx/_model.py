@@ -27,8 +27,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     "`module` without the wrappers of DDP, `DataParallel` and `torch.compile`."
     if isinstance(module, DataParallel | DistributedDataParallel):
         return unwrap(module.module)
-    inner = module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None  # noqa: SIM401
-    return module if inner is None else unwrap(inner)
+    return unwrap(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
 
 # %% ../nbs/model.ipynb #cf7d91cf
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -35,7 +35,7 @@ class Blame:
 
 ADVICE = {
     "input": "Look for missing values in the data (FillMissing), and for a transform that divides by zero.",
-    "weights": "An earlier update or a loaded file spoiled them. Use lr_find and GradientClip; in half precision, raise eps.",
+    "weights": "An earlier update or a loaded file spoiled them. Use lr_find and GradientClip; in fp16, raise eps.",
     "backward": "Look for sqrt, log, pow, norm or a division at zero there, and add a small epsilon.",
     "half": "float16 ends at 65504. Try to_bf16().",
     "large": "The values had already blown up. Lower the learning rate (lr_find), or add GradientClip.",

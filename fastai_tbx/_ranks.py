@@ -11,6 +11,7 @@ import pickle
 from itertools import count
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 # %% ../nbs/ranks.ipynb #ef699cf7
@@ -23,8 +24,8 @@ def rank() -> int:
     return dist.get_rank() if in_group() else 0
 
 
-def store() -> dist.Store:
-    return dist.PrefixStore("fastai_tbx", dist.distributed_c10d._get_default_store())
+def store() -> Any:
+    return torch._C._distributed_c10d.PrefixStore("fastai_tbx", dist.distributed_c10d._get_default_store())
 
 # %% ../nbs/ranks.ipynb #3f1f9a56
 def is_sharded(dl: Any) -> bool:
@@ -63,7 +64,7 @@ class Mail:
 
     def post(self, topic: str, message: Any) -> None:
         if self.size > 1:
-            store().set(f"{self.fit}/{topic}/{rank()}", pickle.dumps(message))  # type: ignore[arg-type]
+            store().set(f"{self.fit}/{topic}/{rank()}", pickle.dumps(message))
 
     def wait(self, topic: str, sender: int) -> Any:
         "The message from `sender`, once it is there."

@@ -43,7 +43,7 @@ def warn_corrupt(path: str, offset: int, cause: str) -> None:
 
 def _split(block: bytes, lengths: dict[bytes, int]) -> tuple[list[bytes], list[int], str]:
     "The whole records in `block`, where each starts and the last ends, and what is wrong with the next, if anything."
-    found, starts, start, size = [], [0], 0, len(block)
+    found, starts, start, size = list[bytes](), [0], 0, len(block)
     while start + 12 <= size:
         header = block[start : start + 12]
         if (length := lengths.get(header)) is None:  # most records share a few lengths, which are checked once

@@ -7,8 +7,7 @@ __all__ = ['MIN_STEPS', 'MIN_SAMPLES', 'RULES', 'READ', 'first_loss', 'unnormali
            'amp_overflow', 'dead_units', 'saturated', 'vanishing_gradients', 'stalled', 'unused_parameters',
            'overfitting', 'loader_bound', 'examine']
 
-# %% ../nbs/rules.ipynb #56a181d1
-import re
+# %% ../nbs/rules.ipynb #4993afa3
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -116,7 +115,7 @@ def dead_units(fit: Signals) -> Finding | None:
     series = _sampled(fit, tags.ACT_DEAD)
     # A WGAN's critic has its weights clipped, which silences units by design.
     layers, share, step = _layers_over(
-        {n: s for n, s in series.items() if not (fit.adversarial and n.startswith("critic."))}, 0.65
+        {n: s for n, s in series.items() if not (fit.adversarial and n.startswith("critic."))}, 0.7
     )
     if not layers:
         return None
@@ -233,9 +232,22 @@ RULES: list[Callable[[Signals], Finding | None]] = [
     loader_bound,
 ]
 # The tags that the rules read, so that `Doctor` need keep no others.
-_PREFIXES = (tags.INPUT_MEAN, tags.INPUT_STD, tags.ACT_MEAN, tags.ACT_DEAD, tags.ACT_SATURATED, tags.GRAD_NORM)
-_PREFIXES += (tags.UPDATE_RATIO, tags.NO_GRAD, tags.RAW_LOSS, tags.VALID_LOSS, tags.DATA_WAIT, "amp/", "gan/", "lr_0")  # type: ignore[assignment]
-READ = re.compile("|".join(_PREFIXES))
+READ = (
+    tags.INPUT_MEAN,
+    tags.INPUT_STD,
+    tags.ACT_MEAN,
+    tags.ACT_DEAD,
+    tags.ACT_SATURATED,
+    tags.GRAD_NORM,
+    tags.UPDATE_RATIO,
+    tags.NO_GRAD,
+    tags.RAW_LOSS,
+    tags.VALID_LOSS,
+    tags.DATA_WAIT,
+    "amp/",
+    "gan/",
+    "lr_0",
+)
 
 
 def examine(fit: Signals) -> tuple[Findings, list[str]]:

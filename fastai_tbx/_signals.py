@@ -33,7 +33,8 @@ class Finding:
         return f"{self.kind} ({self.where}, since step {self.step}): {self.message}\n    {self.advice}"
 
     def _repr_markdown_(self) -> str:
-        return f"**{self.kind}** ({escape(self.where)}, since step {self.step}): {escape(self.message)}\n\n{escape(self.advice)}"
+        heading = f"**{self.kind}** ({escape(self.where)}, since step {self.step})"
+        return f"{heading}: {escape(self.message)}\n\n{escape(self.advice)}"
 
 
 class Findings(list[Finding]):

@@ -113,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"fastai-tbx: warning: {message}", file=sys.stderr)  # type: ignore
+            warnings.showwarning = lambda message, *_: print(f"fastai-tbx: warning: {message}", file=sys.stderr)
             return int(args.action(args))
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -34,6 +34,7 @@ class Probe(LoopCallback):
     order = Recorder.order + 1
     every: int | None = None
     strict = False
+    run: bool
     _stateattrs: tuple[str, ...] = ("_fit", "_host")
     _fit: Any = None  # the `Fit` in progress
     _host: Any = None  # the `TensorBoardCallback` whose run this writes to; without one, the probe itself
@@ -132,7 +133,7 @@ def _lead(leader: Probe, proceed: Proceed, body: Body) -> None:
         if not host._owns_run and (cb._run is None or cb._run.folder is not None):
             cb._run = RunState(None, cb.step)
         for probe in group:
-            vars(probe).update(learn=learn, _host=host, _run=host._run)
+            probe.learn, probe._host, probe._run = learn, host, host._run
     fit = Fit(leader, loop, groups)
     everyone = [probe for group in groups.values() for probe in group]
     try:
@@ -141,4 +142,4 @@ def _lead(leader: Probe, proceed: Proceed, body: Body) -> None:
         fit.enclose("fit", proceed, body)
     finally:
         for probe in everyone:
-            vars(probe).update(_fit=None, run=True, learn=probe.learn if probe in groups else None)
+            probe._fit, probe.run, probe.learn = None, True, probe.learn if probe in groups else None

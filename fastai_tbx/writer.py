@@ -63,6 +63,9 @@ class _FileWriter(FileWriter):
 class SyncWriter(SummaryWriter):
     "A drop-in `torch.utils.tensorboard.SummaryWriter` that writes before it returns."
 
+    file_writer: Any
+    all_writers: Any
+
     def __init__(
         self,
         log_dir: LogDir | None = None,  # a path or an fsspec URL; `None` makes a new folder under `runs/`
@@ -83,9 +86,9 @@ class SyncWriter(SummaryWriter):
         return EventFile(folder, suffix)
 
     def _get_file_writer(self) -> Any:
-        writer: Any = self.file_writer or _FileWriter(self._events)
-        self.file_writer, self.all_writers = writer, {self.log_dir: writer}
-        return writer
+        self.file_writer = self.file_writer or _FileWriter(self._events)
+        self.all_writers = {self.log_dir: self.file_writer}
+        return self.file_writer
 
     def _purge(self, step: int) -> None:
         restart = Event(wall_time=time.time(), step=step, session_log=SessionLog(status=SessionLog.START))

@@ -116,7 +116,7 @@ ENDS = np.cumsum([len(data) for data in RECORDS])
 
 @given(st.integers(0, int(ENDS[-1])))
 def test_a_truncated_file_quietly_gives_its_whole_records(size):
-    url, whole = in_memory(b"".join(RECORDS)[:size]), list(range(120, 120 + sum(ENDS <= size)))
+    url, whole = in_memory(b"".join(RECORDS)[:size]), list(range(120, 120 + sum(size >= ENDS)))
     with warnings.catch_warnings(action="error"):
         assert read_run(url).scalars.step.tolist() == whole
     assert last_step(Folder(url)) == max(whole, default=0)
@@ -124,7 +124,7 @@ def test_a_truncated_file_quietly_gives_its_whole_records(size):
 
 @given(st.integers(0, int(ENDS[-1]) - 1), st.integers(1, 255))
 def test_an_altered_file_warns_with_the_offset_and_keeps_what_came_before(position, change):
-    data, before = bytearray(b"".join(RECORDS)), sum(ENDS <= position)
+    data, before = bytearray(b"".join(RECORDS)), sum(position >= ENDS)
     data[position] ^= change
     with pytest.warns(UserWarning, match=f"tfevents.1 is corrupt at offset {[0, *ENDS][before]} "):
         assert len(read_run(in_memory(bytes(data))).scalars) == before

@@ -55,7 +55,7 @@ from torch.utils.data import DataLoader
 N_TRAIN, N_VALID, BS, SIZE = 32, 16, 8, 32  # 4 train + 2 valid batches per epoch (except language_model)
 N = N_TRAIN + N_VALID
 VALID_IDX = list(range(N_TRAIN, N))
-DL_KW = dict(bs=BS, num_workers=0, device=torch.device("cpu"))
+DL_KW = {"bs": BS, "num_workers": 0, "device": torch.device("cpu")}
 ZOO = {}
 
 

@@ -70,8 +70,8 @@ class Scalars(Probe):
         if not fit.training:
             return
         scalars = {}
-        if (smooth := vars(learn).get("smooth_loss")) is not self._smooth:
-            self._smooth = smooth
+        if vars(learn).get("smooth_loss") is not self._smooth:
+            self._smooth = smooth = learn.smooth_loss
             with torch._C.DisableTorchFunction():
                 scalars[tags.TRAIN_LOSS] = smooth.item()  # the recorder keeps it on the host
         if fit.has_loss:

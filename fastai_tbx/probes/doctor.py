@@ -38,7 +38,7 @@ class Doctor(Probe):
         points = self._points
         for tag, value in scalars.items():
             if tag not in points:
-                points[tag] = array("d") if rules.READ.match(tag) else None
+                points[tag] = array("d") if tag.startswith(rules.READ) else None
             if (kept := points[tag]) is not None:
                 kept.extend((step, value))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from fastai.learner import Learner
 from tensorboard.compat.proto.event_pb2 import Event
-from torch.nn.parameter import UninitializedBuffer, is_lazy
+from torch.nn.parameter import is_lazy
 
 from .._folder import Folder, LogDir, new_log_dir
 from .._graph import GraphRecorder
@@ -55,8 +55,8 @@ def export_graph(learn: Learner, log_dir: LogDir | None = None) -> None:
     "Write the graph of `learn.model` in eval mode to `log_dir`, leaving no trace on `learn`."
     folder, model = Folder(new_log_dir() if log_dir is None else log_dir), unwrap(learn.model)
     if any(map(is_lazy, model.parameters())):  # the first forward would set their weights
-        buffers = {id(b): UninitializedBuffer(device=b.device, dtype=b.dtype) for b in model.buffers() if is_lazy(b)}
-        model = copy.deepcopy(model, buffers)  # torch cannot copy those
+        lazy: list[Any] = [*filter(is_lazy, model.buffers())]  # which torch cannot copy
+        model = copy.deepcopy(model, {id(b): type(b)(device=b.device, dtype=b.dtype) for b in lazy})
     with evaluating(learn, model):
         xb, _ = split(learn, next(iter(subset_loader(learn, 0, 256))))
         with GraphRecorder(model, xb) as recorder:

@@ -49,7 +49,7 @@ class StepInspector(Probe):
         ]
         factors = [1.0] * len(rows) + [1 / self._scale] * len(self._gradients)
         rows += self._gradients
-        widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+        widths = max(len(row[0]) for row in rows), max(len(row[1]) for row in rows)
         print(f"step {self.step} (epoch {self._fit.epoch}, batch {learn.iter})")
         for (name, shape, _), stats in zip(rows, fetch([pool for *_, pool in rows], factors)):
             numbers = f"min {stats.min:>10.3g}  max {stats.max:>10.3g}  norm {stats.norm:>9.3g}"

@@ -35,7 +35,7 @@ def tensorboard_log(x: object, y: object, samples: object, outs: object, writer:
 
 def _is_users(*args: Any) -> bool:
     "plum keeps all functions of one name together, fastai's included if they have been imported."
-    method, _ = tensorboard_log.resolve_method(args)
+    method, _ = tensorboard_log.resolve_method(args)  # type: ignore[attr-defined]
     return not method.__module__.startswith(("fastai_tbx.", "fastai.callback."))
 
 # %% ../../nbs/probes/predictions.ipynb #8a93e95a

@@ -43,7 +43,8 @@ class _Projector(Probe):
         self._layer = _find(self.learn, self.layer)
 
     def before_epoch(self) -> None:
-        self._points, self._watching = Points(self.learn, len(self.learn.dls[1])), None
+        self._points = Points(self.learn, len(self.learn.dls[1]))
+        self._watching: FeatureWatch | None = None
 
     def _watch(self) -> FeatureWatch | None:
         self._watching = None if self._fit.training else FeatureWatch(self.learn.model, self._layer)

@@ -35,6 +35,8 @@ def _evaluate(learn: Learner, limit: int | None) -> list[Any]:
         view.model, view.dl, view.training, seen = model, subset_loader(learn, 0, limit, workers=True), False, 0
         for batch in view.dl:
             view.xb, view.yb = split(learn, batch)
+            if not view.yb:
+                raise ValueError("The training batches have no targets, so there is no loss to measure")
             view.pred = predict(learn, model, view.xb)
             view.loss = learn.loss_func(view.pred, *view.yb)
             for metric in metrics:

@@ -1,0 +1,86 @@
+"""The demo's run in the real TensorBoard, in a real browser."""
+
+import re
+import shutil
+
+import pytest
+from helpers import tensorboard
+from playwright.sync_api import expect, sync_playwright
+
+from fastai_tbx import read_run
+from fastai_tbx.cli import main
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+FLAGS += " --use-angle=swiftshader --enable-unsafe-swiftshader"  # the projector needs WebGL
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    log_dir = tmp_path_factory.mktemp("runs") / "demo"
+    assert main(["demo", "--log-dir", str(log_dir)]) == 0
+    return read_run(log_dir)
+
+
+@pytest.fixture(scope="module")
+def tab(demo):
+    expect.set_options(timeout=60_000)
+    with tensorboard(demo.log_dir.parent) as url, sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split()).new_page()
+        page.set_default_timeout(60_000)
+
+        def show(fragment):
+            page.goto("about:blank")
+            page.goto(f"{url}/#{fragment}")
+            return page
+
+        yield show
+
+
+def last(demo, tag):
+    return demo.scalars.query("tag == @tag").value.iloc[-1]
+
+
+def test_scalars(tab, demo):
+    card = tab("timeseries&tagFilter=valid_loss").locator("scalar-card").first
+    expect(card).to_contain_text(f"{last(demo, 'valid_loss'):.4f}".rstrip("0"))
+    assert last(demo, "accuracy") > 0.95
+
+
+def test_graph(tab):
+    page = tab("graphs")
+    page.locator('g.node[data-name="Sequential"] > .nodeshape').dblclick(force=True)
+    expect(page.locator('g.node[data-name="Sequential/Sequential[1]"]')).to_be_visible()
+    expect(page.locator('g.edge[data-edge*="Sequential[0]--Sequential/Sequential[1]"]')).to_be_attached()
+
+
+def test_histograms(tab, demo):
+    card = tab("histograms").locator("tf-histogram-loader", has_text="activations/0.0.0").first
+    expect(card.locator("g.histogram")).to_have_count(demo.histograms.tag.tolist().count("activations/0.0.0"))
+
+
+def test_images(tab):
+    image = tab("images").locator("tf-image-loader", has_text="Sample results").locator("img").first
+    expect(image).to_have_js_property("naturalWidth", 452)
+
+
+def test_text(tab):
+    expect(tab("text").get_by_text("1 of 2 parameter groups frozen").first).to_be_visible()
+
+
+def test_pr_curves(tab, demo):
+    card = tab("pr_curves").locator("tf-pr-curve-card", has_text="pr/0").first
+    expect(card).to_contain_text(re.compile(rf"step\s+{demo.scalars.step.max()}"))
+
+
+def test_hparams(tab, demo):
+    row = tab("hparams").locator("tf-hparams-table-view")
+    for text in ("demo", "Sequential", f"{last(demo, 'accuracy'):.5f}"):
+        expect(row.get_by_text(text, exact=True).first).to_be_visible()
+
+
+def test_projector(tab):
+    expect(tab("projector").frame_locator("iframe").locator("#status-bar, .status-bar").first).to_contain_text(
+        re.compile(r"Points:\s+360")
+    )

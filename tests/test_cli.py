@@ -1,0 +1,73 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import Board, bare, digits
+
+from fastai_tbx import SyncWriter
+from fastai_tbx.cli import main
+
+
+def test_doctor_exits_1_with_findings_and_says_what_lacked_data(run, capsys):
+    with SyncWriter(run) as writer:
+        for step in range(1, 41):
+            writer.add_scalar("loss", 1.5**step, step)
+    assert main(["doctor", str(run)]) == 1
+    assert capsys.readouterr().out.startswith("diverging (loss, since step")
+    assert main(["doctor", str(run), "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert list(report["findings"][0]) == ["kind", "where", "step", "message", "advice"]
+    assert "dead_units" in report["lacked_data"] and "diverging" not in report["lacked_data"]
+
+
+def test_doctor_exits_0_with_none(run, capsys):
+    SyncWriter(run)
+    assert main(["doctor", str(run)]) == 0 and capsys.readouterr().out.startswith("No findings.")
+
+
+@pytest.mark.parametrize("args", [["doctor", "absent"], ["runs", "."], ["doctor", "nosuch://x"], ["doctor"], []])
+def test_a_mistake_exits_2_without_a_traceback(args, tmp_path):
+    done = subprocess.run(
+        [Path(sys.executable).with_name("fastai-tbx"), *args], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "error: " in done.stderr and "Traceback" not in done.stderr
+
+
+def test_runs_tabulates_final_and_best_and_is_safe_in_a_spreadsheet(tmp_path, capsys):
+    learn = digits()
+    learn.fit(4, 0.3, cbs=bare(tmp_path / "=a", hparams={"@note": "=1+1", "shift": -2.5}))
+    digits().fit(1, cbs=bare(tmp_path / "b/c", hparams={"other": "x,\ny\x1b"}))
+    assert main(["runs", str(tmp_path), "--csv"]) == 0
+    first, second = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert (first["run"], first["steps"], first["'@note"], first["shift"], first["other"]) == (
+        "'=a",
+        "16",
+        "'=1+1",
+        "-2.5",
+        "",
+    )
+    losses, accuracies = ([row[column] for row in learn.recorder.values] for column in (1, 2))
+    shown = [float(first[name]) for name in ("valid_loss (final)", "valid_loss (best)", "accuracy (best)")]
+    assert shown == pytest.approx([losses[-1], min(losses), max(accuracies)])
+    assert second["other"] == "x,\ny\x1b" and "lr_0 (final)" not in first
+    main(["runs", str(tmp_path)])
+    table = capsys.readouterr().out
+    assert len(table.splitlines()) == 3 and "\x1b" not in table
+
+
+def test_the_sick_demo_shows_its_diagnosis(run, capsys):
+    assert main(["demo", "--sick", "--log-dir", str(run)]) == 0
+    out = capsys.readouterr().out
+    assert all(f"  {kind} (" in out for kind in ("unnormalized_input", "dead_units", "unused_parameters"))
+
+
+def test_the_text_demo_learns(run):
+    assert main(["demo", "--text", "--log-dir", str(run)]) == 0
+    seen = Board(run)
+    assert seen.values("valid_loss")[-1] < seen.values("raw_loss")[0] - 1 and "0.rnns.0.module/c" in seen.under(
+        "activations/"
+    )

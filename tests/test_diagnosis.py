@@ -1,0 +1,126 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from fastai.basics import SGD
+from helpers import At, Board, CpuAmp, board, digits, mlp
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+from zoo import ZOO
+
+from fastai_tbx._rules import RULES, examine, loader_bound
+from fastai_tbx._signals import Series, Signals
+from fastai_tbx.all import Finding, diagnose
+
+pytestmark = pytest.mark.filterwarnings("ignore:NaN or Inf")
+
+
+def deep(act, depth):
+    return lambda: nn.Sequential(
+        *(layer for _ in range(depth) for layer in (nn.Linear(64, 64), act())), nn.Linear(64, 10)
+    )
+
+
+def changed(make, change):
+    def build():
+        model = make()
+        with torch.no_grad():
+            change(model)
+        return model
+
+    return build
+
+
+def spoil(learn):
+    learn.x[0, 0] = math.nan
+
+
+# The learner's arguments, then the fit's.
+PLANTED = {
+    "nonfinite": ({"cbs": At("before_batch", 30, spoil)}, {}),
+    "diverging": ({}, {"lr": 5}),
+    "stalled": ({"opt_func": SGD}, {"lr": 1e-6}),
+    "vanishing_gradients": ({"make_model": deep(nn.Sigmoid, 8), "opt_func": SGD}, {"lr": 0.1}),
+    "dead_units": ({"make_model": changed(mlp, lambda m: m[0].bias[2:].fill_(-9))}, {}),
+    "saturated": ({"make_model": changed(deep(nn.Tanh, 1), lambda m: m[0].weight.mul_(50))}, {}),
+    "unused_parameters": ({"make_model": changed(mlp, lambda m: m[0].add_module("spare", nn.Linear(1, 1)))}, {}),
+    "unnormalized_input": ({"scale": 16}, {}),
+    "overfitting": ({"make_model": deep(nn.ReLU, 2), "n": 96, "n_valid": 80}, {"n_epoch": 40, "lr": 0.01}),
+    "amp_overflow": ({"cbs": CpuAmp(growth_interval=1)}, {}),
+}
+
+
+@pytest.mark.parametrize("kind", PLANTED)
+def test_a_planted_fault_is_named_first_during_the_fit_and_after(kind, run, capsys):
+    built, fitted = PLANTED[kind]
+    digits(**{"n": 336, **built}).fit(**{"n_epoch": 2, "lr": 3e-3, **fitted}, cbs=(cb := board(run)))
+    findings = diagnose(run)
+    assert findings[0].kind == kind and findings[0].advice and 0 < findings[0].step <= cb.step
+    assert [(f.kind, f.where, f.step) for f in findings] == [(f.kind, f.where, f.step) for f in cb.doctor.findings]
+    assert f"**{kind}**" in Board(run).texts("diagnosis")[-1] and f"  {kind} (" in capsys.readouterr().out
+    if kind == "nonfinite":
+        assert [(f.where, f.step) for f in findings] == [("0", 30)]
+
+
+def test_a_long_wait_for_data():
+    def fit(share, seconds):
+        return Signals({"speed/data_wait": Series(np.arange(1, 6), np.full(5, share))}, seconds)
+
+    assert "num_workers" in loader_bound(fit(0.9, 60)).advice
+    assert not loader_bound(fit(0.9, 5)) and not loader_bound(fit(0.3, 60))
+
+
+@pytest.mark.parametrize(
+    "name", ["vision_cls", "segmentation", "gan", "text_cls", "language_model", "collab", "attention"]
+)
+def test_a_healthy_fit_hears_nothing(name, tmp_path, run, capsys):
+    learn = ZOO[name](tmp_path)
+    (learn.fine_tune if name == "vision_cls" else learn.fit_one_cycle)(8, 1e-3, cbs=board(run))
+    assert diagnose(run) == [] and "diagnosis" not in Board(run).tags and not capsys.readouterr().out
+
+
+def test_many_sick_layers_make_one_finding_before_their_symptoms(run):
+    dead = changed(deep(nn.ReLU, 12), lambda model: [layer.bias.fill_(-9) for layer in model[:-1:2]])
+    digits(dead, n=336).fit(1, cbs=board(run))
+    first, *others = diagnose(run)
+    assert (first.kind, first.where) == ("dead_units", "1, 3, 5 and 9 more") and "dead_units" not in [
+        f.kind for f in others
+    ]
+
+
+def test_too_little_data_says_nothing(run):
+    digits(opt_func=SGD).fit(1, 1e-9, cbs=board(run))
+    assert diagnose(run) == []
+
+
+def test_another_loggers_names(run):
+    with SummaryWriter(run) as writer:
+        for epoch in range(12):
+            writer.add_scalar("Loss/train", 2 / (epoch + 1), epoch)
+            writer.add_scalar("Loss/val", 1 + abs(epoch - 3) / 5, epoch)
+    assert [(f.kind, f.where, f.step) for f in diagnose(run)] == [("overfitting", "Loss/val", 3)]
+
+
+TAGS = "raw_loss valid_loss lr_0 grad_norm/total amp/loss_scale amp/skipped_steps speed/data_wait".split()
+TAGS += [
+    f"{prefix}/{n}"
+    for prefix in "grad_norm update_ratio act_mean act_dead act_saturated input_mean input_std no_grad".split()
+    for n in range(4)
+]
+
+
+@given(st.integers(0, 2**32 - 1), st.lists(st.floats(width=32), min_size=1, max_size=4))
+def test_the_rules_take_any_numbers(seed, values):
+    rng = np.random.default_rng(seed)
+    lengths = {tag: rng.choice([1, 3, 30]) for tag in TAGS if rng.random() < 0.9}
+    series = {tag: Series(np.arange(1, n + 1), rng.choice(values, n)) for tag, n in lengths.items()}
+    findings, lacking = examine(Signals(series, 99))
+    kinds = [finding.kind for finding in findings] + lacking
+    assert len(set(kinds)) == len(kinds) and set(kinds) <= {rule.__name__ for rule in RULES}
+
+
+def test_a_finding_displays_names_as_text():
+    assert "<b>" not in Finding("dead_units", "<b>", 1, "<b>", "x")._repr_markdown_()

@@ -1,0 +1,73 @@
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import Board, python
+
+import fastai_tbx.all
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = ROOT / "fastai_tbx"
+
+
+def layers():
+    "The place of each module in the table of docs/architecture.md, from the top."
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+    rows = [re.findall(r"`([\w/]+)`", line.split("|")[2]) for line in table.splitlines() if line.startswith("|")]
+    return {name.rstrip("/"): place for place, names in enumerate(rows) for name in names}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("fastai_tbx")):
+            base = path.relative_to(PACKAGE).parts[: -node.level] if node.level else ()
+            parts = [*base, *(node.module or "").removeprefix("fastai_tbx").split(".")]
+            yield from ([part for part in (*parts, alias.name) if part] for alias in node.names)
+
+
+def test_imports_point_down_and_probes_do_not_import_each_other():
+    places = layers()
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "_modidx.py"}:
+        own = path.relative_to(PACKAGE).with_suffix("").parts[0]
+        for target in imports(path):
+            assert places[target[0]] > places[own] or (places[target[0]] == places[own] and own != "probes"), (
+                path,
+                target,
+            )
+
+
+def test_the_lazy_names_are_those_of_all():
+    assert sorted(fastai_tbx.all.__all__) == fastai_tbx.__all__
+    assert all(getattr(fastai_tbx, name).__name__ == name for name in fastai_tbx.__all__)
+    with pytest.raises(AttributeError, match="nothing"):
+        _ = fastai_tbx.nothing
+
+
+def test_the_readmes_example(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    done = python(
+        f"from zoo import ZOO\nlearn = ZOO['vision_cls']('.')\n{example}",
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+    )
+    assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
+    assert Board(tmp_path / "runs/pets").steps("valid_loss") == [4, 8, 12]
+
+
+def test_a_wheel_built_from_the_sdist_runs_the_demo_outside_the_checkout(tmp_path):
+    def run(*args, **kwargs):
+        done = subprocess.run([sys.executable, *args], cwd=tmp_path, capture_output=True, text=True, **kwargs)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run("-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
+    run("-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *tmp_path.glob("dist/*.whl"))
+    assert (tmp_path / "site/fastai_tbx/py.typed").exists()
+    installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert str(tmp_path) in run("-c", "import fastai_tbx; print(fastai_tbx.__file__)", env=installed)
+    assert "--logdir" in run("site/bin/fastai-tbx", "demo", env=installed)
+    assert len(Board(*(tmp_path / "runs").iterdir()).steps("accuracy")) == 4
