@@ -156,17 +156,17 @@ def activations():
             1 / 10,
         )
     }
-    against("stock's", lambda: [hook.ActivationStats(with_hist=True)], resnet, 60, 1, rows)
+    against("stock's", lambda: [hook.ActivationStats(with_hist=True)], resnet, 40, 1, rows)
 
 
 def parameters():
     every_step = partial(ours, trace_model=False, log_preds=False, every=1)
     rows = {"`ParameterStats` every step, resnet18": (lambda: every_step(probes=[ParameterStats()]), 1 / 4, 1 / 8)}
-    against("`add_histogram`", lambda: [Histograms()], resnet, 40, 1, rows)
+    against("`add_histogram`", lambda: [Histograms()], resnet, 25, 1, rows)
 
 
 def defaults():
-    for name, make, steps in (("resnet18", resnet, 130), ("AWD_LSTM", awd_lstm, 70)):
+    for name, make, steps in (("resnet18", resnet, 70), ("AWD_LSTM", awd_lstm, 60)):
         time_fits(partial(make, 10), {"warm-up": ours()}, 1, 10)
         seconds = time_fits(partial(make, steps), {"none": [], "ours": ours(), "again": []}, 2, 1)
         detail = f"{seconds['ours']:.1f} s; no callback {seconds['none']:.1f} and {seconds['again']:.1f}"

@@ -268,8 +268,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'fastai_tbx/probes/parameters.py'),
                                               'fastai_tbx.probes.parameters._change': ( 'probes/parameters.html#_change',
                                                                                         'fastai_tbx/probes/parameters.py'),
-                                              'fastai_tbx.probes.parameters._row_store': ( 'probes/parameters.html#_row_store',
-                                                                                           'fastai_tbx/probes/parameters.py'),
                                               'fastai_tbx.probes.parameters._snapshot': ( 'probes/parameters.html#_snapshot',
                                                                                           'fastai_tbx/probes/parameters.py')},
             'fastai_tbx.probes.predictions': { 'fastai_tbx.probes.predictions.SamplePredictions': ( 'probes/predictions.html#samplepredictions',

@@ -30,9 +30,9 @@ def tab(demo):
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split()).new_page()
         page.set_default_timeout(60_000)
 
-        def show(fragment):
+        def show(name, query=""):
             page.goto("about:blank")
-            page.goto(f"{url}/#{fragment}")
+            page.goto(f"{url}/{query}#{name}")
             return page
 
         yield show
@@ -43,7 +43,7 @@ def last(demo, tag):
 
 
 def test_scalars(tab, demo):
-    card = tab("timeseries&tagFilter=valid_loss").locator("scalar-card").first
+    card = tab("timeseries", "?tagFilter=valid_loss").locator("scalar-card").first
     expect(card).to_contain_text(f"{last(demo, 'valid_loss'):.4f}".rstrip("0"))
     assert last(demo, "accuracy") > 0.95
 
@@ -81,6 +81,5 @@ def test_hparams(tab, demo):
 
 
 def test_projector(tab):
-    expect(tab("projector").frame_locator("iframe").locator("#status-bar, .status-bar").first).to_contain_text(
-        re.compile(r"Points:\s+360")
-    )
+    projector = tab("projector").frame_locator("iframe").frame_locator("iframe")
+    expect(projector.locator(".numDataPoints")).to_have_text("360")

@@ -144,6 +144,12 @@ def test_stop_keeps_the_weights_of_the_step_before(func):
     )
 
 
+def test_stop_leaves_batch_norm_usable():
+    learn = digits(with_fault(torch.clone))
+    assert origin_of(learn, At("before_batch", 3, lambda learn: learn.x.fill_(math.nan)), stop=True)
+    assert math.isfinite(learn.validate()[0])
+
+
 @pytest.mark.parametrize("func", [torch.log, root_of_zero])
 def test_the_replay_changes_nothing(func):
     (plain := digits(with_fault(func))).fit(2)

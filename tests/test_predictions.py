@@ -3,9 +3,11 @@ import numpy as np
 import pytest
 import torch
 from fastai.basics import (
+    Callback,
     Category,
     CategoryBlock,
     DataBlock,
+    DataLoaders,
     IndexSplitter,
     Learner,
     TensorBase,
@@ -13,7 +15,7 @@ from fastai.basics import (
     dispatch,
 )
 from fastai.vision.all import ImageBlock
-from helpers import AWKWARD, Board, bare, digits, rendered_table
+from helpers import AWKWARD, Board, bare, board, digits, rendered_table
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -163,3 +165,21 @@ def test_tensorboard_log_can_be_called_directly(tmp_path, run):
     batch = dl.one_batch()
     tensorboard_log(*dl.show_results(batch, batch[1], max_n=2, show=False), SyncWriter(run), 3)
     assert [row["target"] == row["prediction"] for row in Board(run).tables("Sample results")[0]] == [True, True]
+
+
+def test_a_model_that_computes_its_own_loss_from_a_dict(run):
+    "As with Hugging Face models: the batch has no separate target, and a callback takes the loss from the output."
+
+    class OwnLoss(nn.Linear):
+        def forward(self, batch):
+            logits = super().forward(batch["x"])
+            return {"loss": nn.functional.cross_entropy(logits, batch["labels"]), "logits": logits}
+
+    def unpack(cb):
+        cb.learn.yb, cb.learn.pred = (cb.x["labels"],), cb.pred["logits"]
+
+    loader = torch.utils.data.DataLoader([({"x": torch.ones(2) * i, "labels": i % 2},) for i in range(8)], 4)
+    learn = Learner(DataLoaders(loader, loader), OwnLoss(2, 2), nn.CrossEntropyLoss(), cbs=Callback(after_pred=unpack))
+    learn.fit(1, cbs=board(run, projector=True))
+    [rows] = Board(run).tables("Sample results")
+    assert rows[3]["input"] == "x: float32 [2]: 3, 3\nlabels: 1" and Board(run).under("pr/") == ["0", "1"]

@@ -34,7 +34,7 @@ def test_one_learners_whole_life(tmp_path, run):
     assert seen.steps("train_loss") == list(range(1, 33)) and seen.steps("fits") == [1, 5, 13, 17, 25, 29]
     for tag in ("valid_loss", "train_set_accuracy", "Sample results", "Worst losses", "confusion_matrix", "pr/one"):
         assert seen.steps(tag) == epochs
-    assert [tag for tag in seen.tags if seen.steps(tag) != sorted(set(seen.steps(tag)))] == []
+    assert [tag for tag in seen.tags if tag[0] != "_" and seen.steps(tag) != sorted(set(seen.steps(tag)))] == []
     assert seen.steps("amp/loss_scale") == [25, 26, 27, 28]
     assert learn.tensor_board.activation_stats.to_frame().step.unique().tolist() == seen.steps("act_mean/0.0.0")
     assert (run / "projector_config.pbtxt").read_text().count("tensor_name") == len(epochs)

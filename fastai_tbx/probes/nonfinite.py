@@ -44,11 +44,11 @@ class NonFiniteWatch(Probe):
     "Find where a NaN or Inf first arose. `.origin` is `None`, or has `.step`, `.module`, `.phase` and `.rank`."
 
     run_valid, _all_ranks = False, True
-    _stateattrs = (*Probe._stateattrs, "_parameters", "_stateful", "_moment")
+    _stateattrs = (*Probe._stateattrs, "_parameters", "_stateful", "_moment", "_buffers_before")
 
     def __init__(
         self,
-        stop: bool = False,  # end the fit before the optimizer spoils the weights
+        stop: bool = False,  # end the fit with the weights and buffers unspoiled
         strict: bool = False,
     ) -> None:
         super().__init__(strict=strict)
@@ -69,6 +69,10 @@ class NonFiniteWatch(Probe):
     def _watch(self) -> None:
         if self._fit.training and self.origin is None:
             self._moment = Moment(self._device, self._stateful)
+            if self.stop:  # a bad forward spoils BatchNorm's statistics before any optimizer has run
+                self._buffers_before = [
+                    (b, b.clone()) for b in self.learn.model.buffers() if not torch.nn.parameter.is_lazy(b)
+                ]
 
     def after_backward(self) -> None:
         moment, self._moment = self._moment, None
@@ -104,6 +108,9 @@ class NonFiniteWatch(Probe):
         if reports:
             self._report(*min(reports, key=lambda r: (not r[1].traced, r[1].phase == "backward", r[0])))
             if self.stop:
+                for buffer, before in self._buffers_before:
+                    if origin.is_bad(buffer):
+                        buffer.data.copy_(before)
                 raise CancelFitException
 
     def after_fit(self) -> None:

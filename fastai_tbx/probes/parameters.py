@@ -8,7 +8,7 @@ __all__ = ['ParameterStats']
 # %% ../../nbs/probes/parameters.ipynb #b388887e
 import math
 from array import array
-from collections import defaultdict
+from bisect import bisect_right
 
 import numpy as np
 import pandas as pd
@@ -58,13 +58,15 @@ class ParameterStats(Probe):
 
     def __init__(self, every: int | None = None, strict: bool = False) -> None:
         super().__init__(every, strict)
-        self._history: dict[str, array[float]] = defaultdict(_row_store)
+        self._history: dict[str, array[float]] = {}  # rows of step, gradient norm, weight norm and ratio
 
     def before_fit(self) -> None:
         self._parameters = named_parameters(self.learn.model)
         self._charted = dict(spread(list(self._parameters.items()), MAX_CHARTED))
         self._unused = {name: p for name, p in self._charted.items() if p.requires_grad}
         self._amp = find_cb(self.learn, MixedPrecision) if scales_loss(self.learn) else None
+        for flat in self._history.values():  # `start_epoch` may have taken the step back
+            del flat[4 * bisect_right(flat[::4], self.step) :]
         self._due, self._skipped, self._scale = False, 0, 1.0
         self._gradients: dict[str, Pool] | None = None
         self._before: dict[str, torch.Tensor] | None = None
@@ -113,9 +115,8 @@ class ParameterStats(Probe):
         self._run.log({tags.TOTAL_GRAD_NORM: math.hypot(*(stats.norm for stats in gradients.values()))})
         for name, weight in weights.items():
             gradient = gradients.get(name)
-            self._history[name].extend(
-                [self.step, gradient.norm if gradient else math.nan, weight.norm, ratios.get(name, math.nan)]
-            )
+            row = self.step, gradient.norm if gradient else math.nan, weight.norm, ratios.get(name, math.nan)
+            self._history.setdefault(name, array("d")).extend(row)
             self._run.log({tags.WEIGHT_NORM + name: weight.norm}, weight.histograms(tags.WEIGHTS + name))
             if gradient:
                 self._run.log({tags.GRAD_NORM + name: gradient.norm}, gradient.histograms(tags.GRADIENTS + name))
@@ -130,10 +131,4 @@ class ParameterStats(Probe):
             (int(row[0]), name, *row[1:]) for name, flat in self._history.items() for row in np.reshape(flat, (-1, 4))
         ]
         frame = pd.DataFrame(rows, columns=["step", "parameter", "grad_norm", "weight_norm", "update_ratio"])
-        return frame.drop_duplicates(["step", "parameter"], keep="last").sort_values(
-            "step", kind="stable", ignore_index=True
-        )
-
-
-def _row_store() -> "array[float]":
-    return array("d")
+        return frame.sort_values("step", kind="stable", ignore_index=True)

@@ -148,4 +148,5 @@ class SamplePredictions(Probe):
 
 
 def _badness(loss: float | None) -> float:
+    "A NaN loss is the worst of all."
     return math.inf if loss is None or math.isnan(loss) else loss
