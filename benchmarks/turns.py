@@ -1,6 +1,7 @@
 """Time several fits at once by letting them take turns, so that a noisy machine slows them all alike."""
 
 import contextlib
+import random
 import threading
 import time
 
@@ -12,6 +13,7 @@ class Turns:
 
     def __init__(self, names):
         self.queue, self.changed = list(names), threading.Condition()
+        self.next_round, self.rng = [], random.Random(0)
         self.seconds = dict.fromkeys(names, 0.0)
 
     def take(self, name):
@@ -24,7 +26,9 @@ class Turns:
             torch.cuda.synchronize()
         self.seconds[name] += time.perf_counter() - self.start
         with self.changed:
-            self.queue = self.queue[1:] + [name] * again
+            self.queue, self.next_round = self.queue[1:], self.next_round + [name] * again
+            if not self.queue:  # in a new order, since a fit's speed depends on what ran just before it
+                self.queue, self.next_round = self.rng.sample(self.next_round, len(self.next_round)), []
             self.changed.notify_all()
 
 

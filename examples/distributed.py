@@ -34,7 +34,7 @@ class Report(Callback):
     def after_fit(self) -> None:
         if rank_distrib() == 0:
             preds, targets = self.fetch_preds.preds
-            print(f"{len(preds)} test items, accuracy {accuracy(preds, targets):.2f}")
+            print(f"{len(preds)} test items, accuracy {accuracy(preds, targets).item():.2f}")
             self.learn.remove_cb(FetchPredsCallback)
 
 

@@ -35,8 +35,8 @@ class FeatureWatch(ModuleWatch):
         is_conv = isinstance(module, nn.modules.conv._ConvNd)
         if module is self.layer:  # a copy, since an in-place ReLU may follow
             self.hidden, self.channels_first = tensors(output)[0].detach().clone(), is_conv
-        elif self.layer is None and args and (is_conv or isinstance(module, nn.Linear)):
-            self.hidden, self.channels_first = args[0].detach(), is_conv
+        elif self.layer is None and (is_conv or isinstance(module, nn.Linear)) and (given := tensors(args)):
+            self.hidden, self.channels_first = given[0].detach(), is_conv
         elif self.layer is None and isinstance(module, nn.Embedding) and module.embedding_dim > 1:
             self.embedded.append(output.detach())
 

@@ -52,7 +52,7 @@ def test_on_real_ranks(scenario, outcomes):
 UNPATCHED = """
 from fastai.basics import *
 from fastai.distributed import DistributedDL
-dls = Datasets(list(range(8)), [[float]], splits=[range(4), range(4, 8)]).dataloaders(bs=2, num_workers=0)
+dls = Datasets(list(range(8)), [[tensor]], splits=[range(4), range(4, 8)]).dataloaders(bs=2, num_workers=0)
 dls.loaders = [DistributedDL(dl, rank=0, world_size=2) for dl in dls.loaders]
 dls.test_dl([1, 2])
 """

@@ -24,13 +24,12 @@ from ..probe import Probe, _positive
 
 # %% ../../nbs/probes/predictions.ipynb #85c0ca87
 @dispatch
-def tensorboard_log(x: object, y: object, samples: object, outs: object, writer: object, step: object) -> Any:
+def tensorboard_log(x: Any, y: Any, samples: Any, outs: Any, writer: Any, step: Any) -> Any:
     "Write decoded `samples` and their predictions `outs` as `Sample results`."
     from fastai_tbx._render.samples import from_decoded, summary
 
-    target: Any = writer
     value = summary(tags.SAMPLES, from_decoded(x, y, samples, outs))
-    target._get_file_writer().add_summary({"value": [value]}, step)
+    writer._get_file_writer().add_summary({"value": [value]}, step)
 
 
 def _is_users(*args: Any) -> bool:
