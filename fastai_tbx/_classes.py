@@ -56,7 +56,7 @@ def scores_of(loss_func: Any, pred: Any, yb: Sequence[Any]) -> Scores | None:
 def class_names(learn: Learner, count: int) -> list[str]:
     "The learner's vocabulary of `count` classes, or else their numbers."
     dl = local(learn.dls.train)
-    for owner in (dl.dataset, getattr(dl, "after_item", None)):
+    for owner in (getattr(dl, "dataset", None), getattr(dl, "after_item", None)):
         vocab = getattr(owner, "vocab", getattr(owner, "classes", None))
         if vocab is None or isinstance(vocab, Mapping) or not len(vocab):
             continue

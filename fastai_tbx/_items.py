@@ -9,7 +9,7 @@ __all__ = ['Item', 'take', 'items_of', 'batches_of', 'unreduced_losses', 'losses
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any
 
 import torch
@@ -30,8 +30,12 @@ class Item:
 
 
 def take(value: Any, rows: Sequence[int], size: int) -> Any:
-    "The `rows` of each tensor in `value` that has `size` of them."
-    return map_tensors(lambda t: plain(t).detach()[list(rows)] if t.ndim and len(t) == size else t.detach(), value)
+    "The `rows` of each tensor, and each batch of strings, in `value` that has `size` of them."
+    return map_tensors(
+        lambda t: plain(t).detach()[list(rows)] if t.ndim and len(t) == size else t.detach(),
+        value,
+        lambda texts: [texts[row] for row in rows] if len(texts) == size else texts,
+    )
 
 # %% ../nbs/items.ipynb #bbf87015
 def _decode(loss_func: Any, pred: Any, yb: Sequence[Any]) -> tuple[Any, list[Any] | None]:
@@ -50,11 +54,12 @@ def items_of(loss_func: Any, batch: tuple[Any, ...], pred: Any, yb: Sequence[Any
     size = batch_size(batch)
     out, confidence = _decode(loss_func, take(pred, rows, size), take(yb, rows, size))
     picked = map_tensors(Tensor.cpu, (take(batch, rows, size), out))
-    return [Item(*take(picked, [i], len(rows)), confidence and confidence[i]) for i in range(len(rows))]  # type: ignore
+    singles = [take(picked, [index], len(rows)) for index in range(len(rows))]
+    return [Item(row, row_out, sure) for (row, row_out), sure in zip(singles, confidence or repeat(None))]
 
 # %% ../nbs/items.ipynb #c9d31406
 def batches_of(items: Sequence[Item]) -> list[tuple[Any, Any, int]]:
-    "The batch, predictions and size of each stretch of `items` that have the same shapes."
+    "The batch, predictions and size of each stretch of `items` that differ only inside their tensors."
 
     def join(alike: list[Item]) -> tuple[Any, Any, int]:
         columns = zip(*(tensors((item.batch, item.out)) for item in alike))
@@ -63,10 +68,8 @@ def batches_of(items: Sequence[Item]) -> list[tuple[Any, Any, int]]:
         )
         return batch, out, len(alike)
 
-    return [
-        join(list(alike))
-        for _, alike in groupby(items, lambda item: [t.shape for t in tensors((item.batch, item.out))])
-    ]
+    stretches = groupby(items, lambda item: repr(map_tensors(lambda t: t.shape, (item.batch, item.out))))
+    return [join(list(alike)) for _, alike in stretches]
 
 # %% ../nbs/items.ipynb #a65176e2
 def unreduced_losses(learn: Learner) -> list[float] | None:

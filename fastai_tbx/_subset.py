@@ -32,6 +32,8 @@ def subset_loader(learn: Learner, ds_idx: int, limit: int | None, workers: bool 
     "A local, unshuffled loader of at most `limit` evenly spaced items. An iterable dataset comes whole."
     source = local(learn.dls[ds_idx])
     template = local(learn.dls[1]) if len(learn.dls.loaders) > 1 else source
+    if not isinstance(template, DataLoader | data.DataLoader):  # such as a list of batches
+        return source
     dataset = source.dataset
     if getattr(source, "indexed", not isinstance(dataset, data.IterableDataset)):
         dataset = _unaugmented(dataset, spread(range(len(dataset)), limit or len(dataset)))

@@ -38,15 +38,17 @@ def tensors(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in named_tensors(value)]
 
 # %% ../nbs/tensors.ipynb #cc03139f
-def map_tensors(func: Callable[[Tensor], Any], value: Any) -> Any:
-    "`value` with `func` applied to each tensor in its tuples, lists and dicts."
+def map_tensors(func: Callable[[Tensor], Any], value: Any, texts: Callable[[Any], Any] | None = None) -> Any:
+    "`value` with `func` applied to each tensor in its tuples, lists and dicts, and `texts` to each batch of strings."
     if isinstance(value, Tensor):
         return func(value)
+    if texts and isinstance(value, tuple | list) and all(isinstance(item, str) for item in value):
+        return texts(value)
     if isinstance(value, Mapping):
-        mapped = {key: map_tensors(func, item) for key, item in value.items()}
+        mapped = {key: map_tensors(func, item, texts) for key, item in value.items()}
         return mapped if type(value) is dict else type(value)(**mapped)
     if isinstance(value, tuple | list) and not isinstance(value, PackedSequence):
-        items = [map_tensors(func, item) for item in value]
+        items = [map_tensors(func, item, texts) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
 

@@ -23,7 +23,7 @@ from zoo import DL_KW, ZOO, _cnn, _image
 
 from fastai_tbx._markdown import table
 from fastai_tbx._render import canvas, vision
-from fastai_tbx.all import SyncWriter, tensorboard_log
+from fastai_tbx.all import SyncWriter, TrainSetMetrics, tensorboard_log
 
 
 def tables_of(learn, run, epochs=1, tag="Sample results", **kwargs):
@@ -183,3 +183,15 @@ def test_a_model_that_computes_its_own_loss_from_a_dict(run):
     learn.fit(1, cbs=board(run, projector=True))
     [rows] = Board(run).tables("Sample results")
     assert rows[3]["input"] == "x: float32 [2]: 3, 3\nlabels: 1" and Board(run).under("pr/") == ["0", "1"]
+
+
+@pytest.mark.parametrize("validated", [True, False])
+def test_lists_of_batches_that_hold_strings(validated, run):
+    class Named(nn.Linear):
+        def forward(self, x, names):
+            return super().forward(x)
+
+    batches = [(torch.rand(2, 3), (f"a{i}", f"b{i}"), torch.arange(2)) for i in range(2)]
+    learn = Learner(DataLoaders(batches, batches * validated), Named(3, 2), nn.CrossEntropyLoss())
+    learn.fit(1, cbs=[board(run, projector=True), TrainSetMetrics()])
+    assert [row["input 1"] for row in Board(run).tables("Sample results")[0]] == ["a0", "b0", "a1", "b1"]

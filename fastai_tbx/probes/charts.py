@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ClassificationCharts']
 
-# %% ../../nbs/probes/charts.ipynb #eb7ec849
+# %% ../../nbs/probes/charts.ipynb #a4f8a70b
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,9 +83,7 @@ class ClassificationCharts(Probe):
         with unobserved():
             for start in range(0, rows, chunk):
                 part = slice(start, min(start + chunk, rows))
-                piece = Scores(
-                    scores.output[part], scores.target[part], scores.multi, scores.squashed, scores.threshold
-                )
+                piece = replace(scores, output=scores.output[part], target=scores.target[part])
                 self._counts.add(piece, ignore_index)
         if ranks.rank() and learn.iter == learn.n_iter - 1:
             fit.mail.post(f"charts/{fit.epoch}", self._on_host(self._counts))

@@ -50,7 +50,7 @@ def _of_learner(learn: Learner) -> dict[str, Any]:
     return {
         "arch": _name(vars(learn).get("arch", type(core))),
         "parameters": sum(p.numel() for p in model.parameters() if not is_lazy(p)),
-        "batch_size": vars(dl).get("bs") or vars(dl).get("batch_size"),
+        "batch_size": getattr(dl, "bs", None) or getattr(dl, "batch_size", None),
         "optimizer": _name(type(learn.opt.opt) if "fwd_map" in vars(learn.opt) else learn.opt_func),
         "lr": _peak(learn, "lr"),
         "wd": _peak(learn, "wd"),

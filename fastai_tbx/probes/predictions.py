@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['tensorboard_log', 'SamplePredictions']
 
-# %% ../../nbs/probes/predictions.ipynb #3e2dee7e
+# %% ../../nbs/probes/predictions.ipynb #92c49df0
 import math
+from collections.abc import Sized
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from plum import dispatch
@@ -44,8 +46,9 @@ _ONE_BY_ONE = 256
 def _rows(dl: Any) -> int:
     "How many rows `dl` gives this rank; 0 if it cannot say."
     if ranks.is_sharded(dl):
-        return math.ceil(dl.dl.n / dl.world_size)  # type: ignore[no-any-return]
-    return getattr(dl, "n", None) or (len(dl.dataset) if hasattr(dl.dataset, "__len__") else 0)
+        return int(math.ceil(dl.dl.n / dl.world_size))
+    dataset = getattr(dl, "dataset", None)
+    return getattr(dl, "n", None) or (len(dataset) if isinstance(dataset, Sized) else 0)
 
 
 def _notes(item: Item) -> dict[str, str]:
@@ -75,7 +78,7 @@ class SamplePredictions(Probe):
 
     def before_validate(self) -> None:
         dl = ranks.local(self.learn.dl)
-        shuffled = getattr(dl, "shuffle", False) is True or isinstance(vars(dl).get("sampler"), RandomSampler)
+        shuffled = getattr(dl, "shuffle", False) is True or isinstance(getattr(dl, "sampler", None), RandomSampler)
         self._wanted = [] if shuffled else spread(range(_rows(self.learn.dl) or self.n_preds), self.n_preds)
 
     def _losses(self) -> list[float]:
@@ -96,7 +99,7 @@ class SamplePredictions(Probe):
         if self._fit.has_loss and (rows := sorted({*fixed, *worse})):
             items = dict(zip(rows, items_of(learn.loss_func, batch, learn.pred, learn.yb, rows)))
             self._fixed += [items[row] for row in fixed]
-            self._worst += [Item(items[row].batch, items[row].out, items[row].confidence, losses[row]) for row in worse]
+            self._worst += [replace(items[row], loss=losses[row]) for row in worse]
             self._worst = sorted(self._worst, key=lambda item: -_badness(item.loss))[: self.n_preds]
 
     def _predict(self, ds_idx: int) -> list[Item]:
