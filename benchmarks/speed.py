@@ -166,9 +166,9 @@ def parameters():
 
 
 def defaults():
-    "Two epochs that take just over a minute, which is the hardest case: a longer fit is sampled less often."
+    "Two epochs that take a little over a minute, which is the hardest case: a longer fit is sampled less often."
     for name, make in (("resnet18", resnet), ("AWD_LSTM", awd_lstm)):
-        steps = round(10 * 40 / time_fits(partial(make, 10), {"warm-up": ours(), "none": []}, 1, 10)["none"])
+        steps = round(10 * 36 / time_fits(partial(make, 10), {"warm-up": ours(), "none": []}, 1, 10)["none"])
         seconds = time_fits(partial(make, steps), {"none": [], "ours": ours(), "again": []}, 2, 1)
         detail = f"{seconds['ours']:.1f} s for {2 * steps} steps; "
         detail += f"no callback {seconds['none']:.1f} and {seconds['again']:.1f}"

@@ -35,7 +35,7 @@ _Table = dict[str, list[tuple[Any, Callable[[], Any]]]]
 
 def interval(batches: int) -> int:
     "The batches between two samples. A longer fit has more of them, up to 100."
-    return max(math.ceil(1.5 * math.sqrt(batches)), math.ceil(batches / 100), 1)
+    return max(math.ceil(2 * math.sqrt(batches)), math.ceil(batches / 100), 1)
 
 # %% ../nbs/fit.ipynb #3c19e2a7
 def _handler(probe: Any, event: str) -> Any:

@@ -142,6 +142,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'fastai_tbx/probes/activations.py'),
                                                'fastai_tbx.probes.activations.ActivationStats.to_frame': ( 'probes/activations.html#activationstats.to_frame',
                                                                                                            'fastai_tbx/probes/activations.py'),
+                                               'fastai_tbx.probes.activations._label_steps': ( 'probes/activations.html#_label_steps',
+                                                                                               'fastai_tbx/probes/activations.py'),
                                                'fastai_tbx.probes.activations._scalars': ( 'probes/activations.html#_scalars',
                                                                                            'fastai_tbx/probes/activations.py')},
             'fastai_tbx.probes.charts': { 'fastai_tbx.probes.charts.ClassificationCharts': ( 'probes/charts.html#classificationcharts',

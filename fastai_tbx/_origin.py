@@ -46,7 +46,9 @@ ADVICE = {
 def is_bad(tensor: Tensor) -> bool:
     with unobserved():
         values = tensor._values() if tensor.is_sparse else tensor
-        return values.is_floating_point() and not values.is_nested and not bool(values.isfinite().all())
+        if values.is_nested or not values.is_floating_point() or values.sum().isfinite():  # the sum is much quicker
+            return False
+        return not values.isfinite().all()
 
 
 def _is_mask(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ from . import _summaries as summaries
 from ._tensors import dtype_name, unobserved
 
 # %% ../nbs/stats.ipynb #aceb6095
-BINS, SAMPLE, NEAR_ZERO, SILENT = 40, 8192, 0.05, 1e-7
+BINS, SAMPLE, NEAR_ZERO, SILENT = 40, 4096, 0.05, 1e-7
 MAX_CHARTED = 200  # layers, or parameters, that get charts of their own
 
 

@@ -30,7 +30,7 @@ def text(tag: str, markdown: str) -> Summary.Value:
 # %% ../nbs/summaries.ipynb #c4477505
 def picture(tag: str, image: Image) -> Summary.Value:
     png = io.BytesIO()
-    image.save(png, "PNG", compress_level=3)
+    image.save(png, "PNG", compress_level=1)
     encoded = Summary.Image(height=image.height, width=image.width, colorspace=3, encoded_image_string=png.getvalue())
     return Summary.Value(tag=tag, image=encoded)
 

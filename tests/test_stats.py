@@ -88,7 +88,7 @@ def test_a_sampled_histogram_is_close_and_draws_on_no_rng():
     tensor = torch.randn(256, 64, 64, generator=torch.Generator().manual_seed(0)) + torch.arange(64) / 16
     state, counts = torch.get_rng_state(), measure(tensor).counts
     assert torch.equal(state, torch.get_rng_state())
-    assert abs(counts - np.histogram(tensor, BINS)[0]).sum() < 0.06 * tensor.numel()
+    assert abs(counts - np.histogram(tensor, BINS)[0]).sum() < 0.08 * tensor.numel()
 
 
 @given(st.integers(100, 5000))

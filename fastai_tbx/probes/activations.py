@@ -7,6 +7,7 @@ __all__ = ['ActivationStats']
 
 # %% ../../nbs/probes/activations.ipynb #e3898efa
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -35,6 +36,13 @@ def _scalars(label: str, stats: Stats) -> dict[str, float]:
     }
     scalars |= {prefix: value for prefix, value in optional.items() if not np.isnan(value)}
     return {prefix + label: value for prefix, value in scalars.items()}
+
+# %% ../../nbs/probes/activations.ipynb #7f7de188
+def _label_steps(ax: Axes, steps: Sequence[int]) -> None:
+    "Name the columns of an image by their steps, which need not be evenly spaced."
+    columns = spread(range(len(steps)), 6)
+    ax.set_xticks(columns, [str(steps[column]) for column in columns])
+    ax.set_xlabel("step")
 
 # %% ../../nbs/probes/activations.ipynb #37ed9d3b
 class ActivationStats(Probe):
@@ -186,9 +194,10 @@ class ActivationStats(Probe):
         entry = self._entry(idx)
         edges, counts = self._histograms(entry)
         ax = ax or plt.subplots(figsize=figsize)[1]
-        extent = entry.steps[0] - 0.5, entry.steps[-1] + 0.5, edges[0], edges[-1]
+        extent = -0.5, len(entry.steps) - 0.5, edges[0], edges[-1]
         ax.imshow(np.log1p(counts.T), origin="lower", aspect="auto", extent=extent)
-        ax.set(xlabel="step", ylabel="activation")
+        _label_steps(ax, entry.steps)
+        ax.set_ylabel("activation")
         ax.set_title(f"{entry.label}: log count", parse_math=False)
 
     def plot_layer_stats(self, idx: int | str) -> None:
@@ -205,11 +214,11 @@ class ActivationStats(Probe):
         self._entry(0)
         entries, steps = self._entries(), self._steps()
         figure, axes = plt.subplots(1, 4, figsize=(14, 1.5 + 0.22 * len(entries)), sharey=True, layout="constrained")
-        extent = steps[0] - 0.5, steps[-1] + 0.5, len(entries) - 0.5, -0.5
         for ax, name, top in zip(axes, ("mean", "std", "near_zero", "dead"), (None, None, 1, 1)):
             values = [entry.column(name, steps) for entry in entries]
-            image = ax.imshow(values, aspect="auto", extent=extent, interpolation="none", vmin=top and 0, vmax=top)
-            ax.set(title=name, xlabel="step")
+            image = ax.imshow(values, aspect="auto", interpolation="none", vmin=top and 0, vmax=top)
+            _label_steps(ax, steps)
+            ax.set_title(name)
             figure.colorbar(image, ax=ax)
         axes[0].set_yticks(range(len(entries)), self.names, parse_math=False)
         axes[0].set_ylabel("layer")

@@ -25,7 +25,7 @@ from .._tensors import unobserved
 from ..probe import Probe
 
 # %% ../../nbs/probes/parameters.ipynb #78c13cec
-_COPIED, _SAMPLED = 4_000_000, 16_384
+_COPIED, _SAMPLED = 1_000_000, 16_384
 
 
 def _snapshot(parameters: dict[str, torch.nn.Parameter]) -> dict[str, torch.Tensor]:
