@@ -1,15 +1,21 @@
 """Our cost beside the peers', as ratios within one run. docs/benchmarks.md has the method and the results."""
 
 import argparse
+import json
 import multiprocessing
 import shutil
+import socket
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import torch
@@ -237,6 +243,28 @@ def reading():
         )
 
 
+def open_in_tensorboard(run, last_step):
+    "Start TensorBoard on loopback, and return once it serves the run's last point."
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={run}", "--host=127.0.0.1", f"--port={port}"]
+    server, opener = subprocess.Popen(command, stderr=subprocess.DEVNULL), build_opener(ProxyHandler({}))
+    try:
+        for _ in range(600):
+            with suppress(OSError, IndexError):
+                if (
+                    json.load(opener.open(f"http://127.0.0.1:{port}/data/plugin/scalars/scalars?run=.&tag=raw_loss"))[
+                        -1
+                    ][1]
+                    == last_step
+                ):
+                    return
+            time.sleep(0.1)
+        raise TimeoutError(f"TensorBoard did not show {run} in a minute")
+    finally:
+        server.terminate()
+
+
 def one_size(steps, layers, logged):
     "Runs in a process of its own, so that memory starts from the same level."
     mlp(20, layers).fit(1, cbs=ours())
@@ -246,11 +274,13 @@ def one_size(steps, layers, logged):
     if not logged:
         return seconds, memory
     size = sum(path.stat().st_size for path in cbs[0].log_dir.iterdir()) / 2**20
-    return seconds, memory, size, seconds_of(partial(read_run, cbs[0].log_dir))
+    return seconds, memory, size, seconds_of(partial(open_in_tensorboard, cbs[0].log_dir, steps))
 
 
 def scaling():
-    print("\n| Steps | Layers | Step, ms | Without us | Memory gained, MB | Without us | Disk, MB | `read_run`, s |")
+    print(
+        "\n| Steps | Layers | Step, ms | Without us | Memory gained, MB | Without us | Disk, MB | TensorBoard opens, s |"
+    )
     print("|---" * 8 + "|")
     for steps, layers in ((10_000, 3), (100_000, 3), (10_000, 30)):
         with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:

@@ -227,7 +227,9 @@ class Fit:
         with torch._C.DisableTorchFunction():
             loss = self.learn.loss.detach()
             loss = loss.mean() if loss.ndim else loss
-            values: list[float] = torch.stack([loss, *others]).tolist() if others else [loss.item()]
+            values: list[float] = (
+                torch.stack([loss, *(other.to(loss.device) for other in others)]).tolist() if others else [loss.item()]
+            )
         self.loss_value = values[0]
         return values
 

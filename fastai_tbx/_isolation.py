@@ -34,7 +34,8 @@ class TorchRandom:
 
     def restore(self) -> None:
         torch.set_rng_state(self.host)
-        if self.state is not None:
+        # Setting the state, even to itself, makes cuDNN reseed the dropout inside its RNNs.
+        if self.state is not None and not self.state.equal(TorchRandom(self.device).state):
             torch.get_device_module(self.device).set_rng_state(self.state, self.device)
 
 
