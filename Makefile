@@ -44,7 +44,7 @@ test-oldest:
 	.venv-oldest/bin/pytest -n 2 --dist loadscope
 
 bench: .venv/with-bench
-	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed.py $(ARGS)
+	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=1 $(BIN)/python benchmarks/speed.py $(ARGS)
 
 study: .venv/with-nothing
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/study.py report

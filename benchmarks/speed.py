@@ -11,10 +11,11 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
@@ -41,6 +42,9 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 from turns import time_fits
 
+from fastai_tbx._fit import Fit
+from fastai_tbx._run_state import RunState
+from fastai_tbx._trace import ModuleWatch
 from fastai_tbx.all import ActivationStats, ParameterStats, SyncWriter, TensorBoardCallback, read_run
 from fastai_tbx.probes.graph import GraphRecorder, _write
 
@@ -171,21 +175,57 @@ def parameters():
     against("`add_histogram`", lambda: [Histograms()], resnet, 25, 1, rows)
 
 
-def defaults():
-    "Two epochs that take a little over a minute, which is the hardest case: a longer fit is sampled less often."
-    for name, make in (("resnet18", resnet), ("AWD_LSTM", awd_lstm)):
-        steps = round(10 * 36 / time_fits(partial(make, 10), {"warm-up": ours(), "none": []}, 1, 10)["none"])
-        seconds = time_fits(partial(make, steps), {"none": [], "ours": ours(), "again": []}, 2, 1)
-        detail = f"{seconds['ours']:.1f} s for {2 * steps} steps; "
-        detail += f"no callback {seconds['none']:.1f} and {seconds['again']:.1f}"
-        row(
-            f"all defaults, {name}",
-            "no callback",
-            2 * seconds["ours"] / (seconds["none"] + seconds["again"]),
-            1.03,
-            1.01,
-            detail,
-        )
+@contextmanager
+def clocked(spent):
+    "Add the time of each call into a probe, a hook or the writer to the list `spent`."
+
+    def timed(method):
+        def call(*args):
+            start = time.perf_counter()
+            result = method(*args)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for cls, name in ((Fit, "call"), (ModuleWatch, "guarded"), (RunState, "write")):
+            stack.enter_context(patch.object(cls, name, timed(getattr(cls, name))))
+        yield
+
+
+def defaults(name, make):
+    "Two epochs of about a minute each. A longer fit is sampled less often, and costs less."
+    steps = round(10 * 60 / time_fits(partial(make, 10), {"warm-up": ours(), "none": []}, 1, 10)["none"])
+    first = make(steps)
+    first.create_opt()
+
+    def sharing():
+        "Copies of a model differ in speed by a few percent, with where their memory lies. So the fits share one."
+        learn = make(steps)
+        learn.model, learn.opt = first.model, first.opt
+        return learn
+
+    with clocked(spent := []):
+        seconds = time_fits(sharing, {"none": [], "ours": ours(), "again": []}, 2, 1)
+    detail = f"{seconds['ours']:.1f} s for {2 * steps} steps, {sum(spent):.1f} of them in our code; "
+    detail += f"no callback {seconds['none']:.1f} and {seconds['again']:.1f}"
+    row(
+        f"all defaults, {name}",
+        "no callback",
+        2 * seconds["ours"] / (seconds["none"] + seconds["again"]),
+        1.03,
+        1.01,
+        detail,
+    )
+
+
+def cnn():
+    defaults("resnet18", resnet)
+
+
+def rnn():
+    defaults("AWD_LSTM", awd_lstm)
 
 
 def seconds_of(func):
@@ -295,7 +335,7 @@ def scaling():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (scalars, activations, parameters, defaults, graph, reading, scaling)}
+    parts = {part.__name__: part for part in (scalars, activations, parameters, cnn, rnn, graph, reading, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

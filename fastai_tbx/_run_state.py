@@ -67,6 +67,10 @@ class RunState:
         return vars(RunState(self.folder, self.step))
 
     @property
+    def log_dir(self) -> Any:
+        return self.folder and self.folder.log_dir
+
+    @property
     def writer(self) -> SyncWriter:
         if self.folder is None:
             raise RuntimeError("This probe has no run to write to. Pass a TensorBoardCallback beside it.")

@@ -82,7 +82,7 @@ class TensorBoardCallback(Scalars):
     @property
     def log_dir(self) -> Path | str:
         "The run's folder, or its URL."
-        log_dir: Path | str = self._run.folder.log_dir
+        log_dir: Path | str = self._run.log_dir
         return log_dir
 
     def _hosted(self, beside: Sequence[Probe]) -> list[Probe]:

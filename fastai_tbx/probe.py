@@ -41,6 +41,7 @@ class Probe(LoopCallback):
     _run: Any = None  # the `RunState`
     _owns_run = _needs_run = _all_ranks = False
     _every_alone: int | None = None  # the cadence without a `TensorBoardCallback`
+    _offset = 0  # added to the steps of a history in memory, so that they still grow after a move to another run
     _warned: frozenset[str] = frozenset()
 
     def __init__(
@@ -133,6 +134,8 @@ def _lead(leader: Probe, proceed: Proceed, body: Body) -> None:
         if not host._owns_run and (cb._run is None or cb._run.folder is not None):
             cb._run = RunState(None, cb.step)
         for probe in group:
+            if probe._run is not None and probe._run.log_dir != host._run.log_dir:
+                probe._offset = max(probe.step + probe._offset - host.step, 0)
             probe.learn, probe._host, probe._run = learn, host, host._run
     fit = Fit(leader, loop, groups)
     everyone = [probe for group in groups.values() for probe in group]

@@ -189,3 +189,11 @@ def test_a_deep_model_charts_a_stated_number_of_layers(run):
     digits(lambda: nn.Sequential(*(nn.LayerNorm(64) for _ in range(250)))).fit(1, cbs=bare(run, stats))
     charted = Board(run).under("act_mean/")
     assert (len(stats.names), len(charted), charted[-1]) == (250, MAX_CHARTED, "249")
+
+
+def test_a_history_outlives_a_move_to_another_run(tmp_path):
+    learn = digits(cbs=(stats := ActivationStats(every=4)))
+    for cbs in ([], [bare(tmp_path / "a")], [bare(tmp_path / "a")], [bare(tmp_path / "b")], []):
+        learn.fit(1, cbs=cbs)
+    assert stats.to_frame().step.unique().tolist() == [1, 4, 5, 8, 9, 12, 13, 16, 17, 20]
+    assert Board(tmp_path / "b").steps("act_mean/0") == [1, 4]

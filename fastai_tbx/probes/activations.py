@@ -96,7 +96,7 @@ class ActivationStats(Probe):
         for name in self._names.values():
             self._order.setdefault(name, len(self._order))
         for history in self._histories.values():
-            history.rewind(self.step)
+            history.rewind(self.step + self._offset)
 
     def _watch(self) -> ActivationWatch | None:
         if not self.sampled:
@@ -122,7 +122,7 @@ class ActivationStats(Probe):
             layer = self._names[module]
             label = layer if output == "output" and outputs[module] == 1 else f"{layer}/{output}"
             history = self._histories.setdefault((layer, output), History(layer, output, label))
-            history.append(self.step, stats, self.with_hist)
+            history.append(self.step + self._offset, stats, self.with_hist)
             if self._run.folder and module in self._charted:
                 self._run.log(_scalars(history.label, stats), stats.histograms(tags.ACTIVATIONS + history.label))
         for path, stats in zip(self._inputs, results[len(keys) :]):

@@ -37,7 +37,7 @@ class GraphExport(Probe):
     _written: Any = None
 
     def before_fit(self) -> None:
-        self._subject = weakref.ref(unwrap(self.learn.model)), precision(self.learn), self.writer.log_dir
+        self._subject = weakref.ref(unwrap(self.learn.model)), precision(self.learn), self._run.log_dir
         self._recorder: GraphRecorder | None = None
 
     def _watch(self) -> GraphRecorder | None:

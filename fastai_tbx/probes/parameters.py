@@ -66,7 +66,7 @@ class ParameterStats(Probe):
         self._unused = {name: p for name, p in self._charted.items() if p.requires_grad}
         self._amp = find_cb(self.learn, MixedPrecision) if scales_loss(self.learn) else None
         for flat in self._history.values():  # `start_epoch` may have taken the step back
-            del flat[4 * bisect_right(flat[::4], self.step) :]
+            del flat[4 * bisect_right(flat[::4], self.step + self._offset) :]
         self._due, self._skipped, self._scale = False, 0, 1.0
         self._gradients: dict[str, Pool] | None = None
         self._before: dict[str, torch.Tensor] | None = None
@@ -115,7 +115,12 @@ class ParameterStats(Probe):
         self._run.log({tags.TOTAL_GRAD_NORM: math.hypot(*(stats.norm for stats in gradients.values()))})
         for name, weight in weights.items():
             gradient = gradients.get(name)
-            row = self.step, gradient.norm if gradient else math.nan, weight.norm, ratios.get(name, math.nan)
+            row = (
+                self.step + self._offset,
+                gradient.norm if gradient else math.nan,
+                weight.norm,
+                ratios.get(name, math.nan),
+            )
             self._history.setdefault(name, array("d")).extend(row)
             self._run.log({tags.WEIGHT_NORM + name: weight.norm}, weight.histograms(tags.WEIGHTS + name))
             if gradient:
