@@ -13,7 +13,6 @@ import time
 import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 from urllib.request import ProxyHandler, build_opener
@@ -48,11 +47,11 @@ from fastai_tbx._trace import ModuleWatch
 from fastai_tbx.all import ActivationStats, ParameterStats, SyncWriter, TensorBoardCallback, read_run
 from fastai_tbx.probes.graph import GraphRecorder, _write
 
-SCRATCH, NAMES, DEVICE = Path(tempfile.mkdtemp()), count(), "cpu"
+SCRATCH, DEVICE = tempfile.mkdtemp(), "cpu"
 
 
 def folder():
-    return SCRATCH / str(next(NAMES))
+    return Path(tempfile.mkdtemp(dir=SCRATCH))
 
 
 def quiet(learn):
