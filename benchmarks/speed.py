@@ -317,9 +317,7 @@ def one_size(steps, layers, logged):
 
 
 def scaling():
-    print(
-        "\n| Steps | Layers | Step, ms | Without us | Memory gained, MB | Without us | Disk, MB | TensorBoard opens, s |"
-    )
+    print("\n| Steps | Layers | Step, ms | Without us | Memory gained, MB | Without us | Disk, MB | Opens in, s |")
     print("|---" * 8 + "|")
     for steps, layers in ((10_000, 3), (100_000, 3), (10_000, 30)):
         with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
