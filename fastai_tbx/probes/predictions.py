@@ -17,8 +17,8 @@ from torch.utils.data import RandomSampler
 
 from .. import _ranks as ranks
 from .. import _tags as tags
-from .._isolation import evaluating, kept_random, kept_state, owners, predict, split
-from .._items import Item, batches_of, items_of, losses_one_by_one, unreduced_losses
+from .._isolation import evaluating, kept_loss, kept_random, predict, split
+from .._items import Item, batches_of, has_reduction, items_of, losses_one_by_one, unreduced_losses
 from .._stats import spread
 from .._subset import subset_loader
 from .._tensors import batch_size
@@ -83,9 +83,10 @@ class SamplePredictions(Probe):
 
     def _losses(self) -> list[float]:
         learn = self.learn
-        if self._ranks_items:
-            with kept_random(learn), kept_state(owners(learn.loss_func)), suppress(Exception):  # it may need a batch
-                return unreduced_losses(learn) or (losses_one_by_one(learn) if self._seen < _ONE_BY_ONE else [])
+        with suppress(Exception):  # it may need a whole batch
+            if self._ranks_items and (has_reduction(learn.loss_func) or self._seen < _ONE_BY_ONE):
+                with kept_loss(learn):
+                    return unreduced_losses(learn) or (losses_one_by_one(learn) if self._seen < _ONE_BY_ONE else [])
         return []
 
     def after_batch(self) -> None:
