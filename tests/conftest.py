@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the test processes share the cores
 
+import matplotlib.pyplot as plt
 import pytest
 import torch
 from hypothesis import settings
@@ -35,3 +36,9 @@ def learn(tmp_path):
 def no_mkldnn(monkeypatch):
     "oneDNN has no half-precision LSTM."
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_figures():
+    "`show_results` leaves its figure open, which a later test would take for our leak."
+    plt.close("all")
