@@ -74,7 +74,7 @@ class Points:
 
     def add(self, watch: FeatureWatch, xb: Any, yb: Any, pred: Any) -> None:
         self.seen += 1
-        scores = scores_of(self.learn.loss_func, pred, yb)
+        scores = scores_of(self.learn, pred, yb)
         with unobserved():
             size, x = batch_size(xb), tensors(xb)[0]
             tokens = bool(scores and not scores.multi and scores.target.ndim == 2 and scores.target.shape == x.shape)

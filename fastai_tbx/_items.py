@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import getcallable
 from torch import Tensor
 
-from ._classes import scores_of
+from ._classes import decoded, scores_of
 from ._tensors import batch_size, map_tensors, plain, tensors
 
 # %% ../nbs/items.ipynb #03c9ee17
@@ -38,11 +37,11 @@ def take(value: Any, rows: Sequence[int], size: int) -> Any:
     )
 
 # %% ../nbs/items.ipynb #bbf87015
-def _decode(loss_func: Any, pred: Any, yb: Sequence[Any]) -> tuple[Any, list[Any] | None]:
+def _decode(learn: Learner, pred: Any, yb: Sequence[Any]) -> tuple[Any, list[Any] | None]:
     "The predictions, and for a classifier the confidence: the mean over pixels or tokens, or the least sure label's."
-    scores = scores_of(loss_func, pred, yb)
+    scores = scores_of(learn, pred, yb)
     if scores is None:
-        return getcallable(loss_func, "decodes")(getcallable(loss_func, "activation")(pred)), None
+        return decoded(learn.loss_func, pred), None
     p = scores.probabilities()
     if scores.multi:
         return p > scores.threshold, torch.maximum(p, 1 - p).amin(1).tolist()
@@ -50,9 +49,9 @@ def _decode(loss_func: Any, pred: Any, yb: Sequence[Any]) -> tuple[Any, list[Any
     return out, confidence.reshape(len(out), -1).mean(1).tolist()
 
 
-def items_of(loss_func: Any, batch: tuple[Any, ...], pred: Any, yb: Sequence[Any], rows: Sequence[int]) -> list[Item]:
+def items_of(learn: Learner, batch: tuple[Any, ...], pred: Any, yb: Sequence[Any], rows: Sequence[int]) -> list[Item]:
     size = batch_size(batch)
-    out, confidence = _decode(loss_func, take(pred, rows, size), take(yb, rows, size))
+    out, confidence = _decode(learn, take(pred, rows, size), take(yb, rows, size))
     picked = map_tensors(Tensor.cpu, (take(batch, rows, size), out))
     singles = [take(picked, [index], len(rows)) for index in range(len(rows))]
     return [Item(row, row_out, sure) for (row, row_out), sure in zip(singles, confidence or repeat(None))]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from fastai.basics import CrossEntropyLossFlat
+from fastai.basics import CrossEntropyLossFlat, Learner
 from helpers import Board, bare, digits, tensor_learner
 from sklearn.metrics import confusion_matrix, multilabel_confusion_matrix, precision_score, recall_score
 from torch import nn
@@ -67,3 +67,40 @@ def test_many_classes(classes, shown, run):
     learn = tensor_learner(torch.rand(48, 2), torch.arange(48) + 50, nn.Linear(2, classes))
     pr = charted(learn, run)[1].under("pr/")
     assert len(pr) == shown and (not shown or {str(c) for c in range(50, 66)} <= set(pr))
+
+
+class WithFeatures(nn.Linear):
+    def forward(self, x):
+        return x.flatten(1)[:, :16], super().forward(x.flatten(1))
+
+
+def second(pred, target):
+    return nn.functional.cross_entropy(pred[1], target)
+
+
+class Decoding:
+    __call__ = staticmethod(second)
+
+    def decodes(self, pred):
+        return pred[1].argmax(1)
+
+
+@pytest.mark.parametrize("clue", ["decodes", "vocab", None])
+def test_features_beside_the_logits_are_not_taken_for_them(clue, tmp_path, run):
+    if clue == "vocab":
+        learn = Learner(ZOO["vision_cls"](tmp_path).dls, WithFeatures(3 * 32 * 32, 3), second)
+    else:
+        learn = digits(lambda: WithFeatures(64, 10), loss_func=Decoding() if clue else second, metrics=None)
+    learn.fit(1, cbs=bare(run, charts := ClassificationCharts()))
+    pairs = [(y.tolist(), learn.model(x)[1].argmax(1).tolist()) for x, y in learn.dls.valid]
+    expected = confusion_matrix(*(sum(part, []) for part in zip(*pairs)))
+    assert np.array_equal(charts.confusion, expected) if clue else charts.confusion is None
+
+
+def test_a_mean_and_a_variance_of_counts_are_not_two_classes(run):
+    def loss(pred, count):
+        return nn.functional.gaussian_nll_loss(pred[:, 0], count.float(), pred[:, 1].exp())
+
+    learn = digits(lambda: nn.Linear(64, 2), loss_func=loss, metrics=None)
+    learn.fit(1, cbs=bare(run, charts := ClassificationCharts(), log_preds=True))
+    assert charts.confusion is None and "confidence" not in Board(run).tables("Sample results")[0][0]

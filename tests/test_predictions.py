@@ -11,8 +11,10 @@ from fastai.basics import (
     IndexSplitter,
     Learner,
     TensorBase,
+    TensorImage,
     TransformBlock,
     dispatch,
+    fastuple,
 )
 from fastai.vision.all import ImageBlock
 from helpers import AWKWARD, Board, bare, board, digits, rendered_table
@@ -195,3 +197,17 @@ def test_lists_of_batches_that_hold_strings(validated, run):
     learn = Learner(DataLoaders(batches, batches * validated), Named(3, 2), nn.CrossEntropyLoss())
     learn.fit(1, cbs=[board(run, projector=True), TrainSetMetrics()])
     assert [row["input 1"] for row in Board(run).tables("Sample results")[0]] == ["a0", "b0", "a1", "b1"]
+
+
+def test_a_siamese_pair_has_a_panel_for_each_image(run):
+    class Pair(fastuple):
+        def show(self, ctx=None, **kwargs):
+            return ctx
+
+    class Siamese(nn.Linear):
+        def forward(self, pair):
+            return super().forward(torch.cat(list(pair), 1).flatten(1))
+
+    dls = labelled(TransformBlock, lambda i: Pair(TensorImage(torch.rand(3, 8, 8)), TensorImage(torch.rand(3, 8, 8))))
+    Learner(dls, Siamese(384, 7)).fit(1, cbs=bare(run, log_preds=True, n_preds=1))
+    assert round(Board(run).images("Sample results")[0].width / vision._SIDE) == 2

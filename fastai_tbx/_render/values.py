@@ -28,7 +28,13 @@ class Sample:
     notes: dict[str, str] = field(default_factory=dict)  # confidence and loss
 
 
+def _is_images(value: Any) -> bool:
+    return isinstance(value, tuple) and {getattr(part, "ndim", None) for part in value} == {3}
+
+
 def headed(name: str, values: Any) -> dict[str, Any]:
+    "A heading for each value, and for each image of a tuple such as a Siamese pair."
+    values = [part for value in values for part in (value if _is_images(value) else [value])]
     return {name if len(values) == 1 else f"{name} {index}": value for index, value in enumerate(values)}
 
 # %% ../../nbs/render/values.ipynb #a0a848ad

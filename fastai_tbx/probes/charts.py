@@ -66,15 +66,16 @@ class ClassificationCharts(Probe):
 
     def before_epoch(self) -> None:
         self._counts: _Counts | None = None
-        self._seen = 0
+        self._seen, self._charting = 0, True
 
     def _on_host(self, counts: _Counts) -> tuple[NDArray[Any], NDArray[Any]]:
         return counts.matrix.numpy(force=True), counts.curves.numpy(force=True)
 
     def after_loss(self) -> None:
         learn, fit = self.learn, self._fit
-        scores = scores_of(learn.loss_func, learn.pred, learn.yb)
+        scores = scores_of(learn, learn.pred, learn.yb) if self._charting else None
         if scores is None or scores.output.shape[-1] > _MAX_CLASSES:
+            self._counts, self._charting = None, False  # charts of only some batches would mislead
             return
         ignore_index = getattr(getattr(learn.loss_func, "func", learn.loss_func), "ignore_index", -100)
         rows = int(min(len(scores.output), ranks.own_rows(learn.dl) - self._seen))  # the rest is DDP's padding

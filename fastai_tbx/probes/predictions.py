@@ -17,6 +17,7 @@ from torch.utils.data import RandomSampler
 
 from .. import _ranks as ranks
 from .. import _tags as tags
+from .._classes import is_standard
 from .._isolation import evaluating, kept_loss, kept_random, predict, split
 from .._items import Item, batches_of, has_reduction, items_of, losses_one_by_one, unreduced_losses
 from .._stats import spread
@@ -68,7 +69,7 @@ class SamplePredictions(Probe):
     def before_fit(self) -> None:
         loss_func = self.learn.loss_func
         # A GAN's loss is not an item's. Under DDP a custom loss may be a collective, so one rank cannot call it.
-        known = self._fit.mail.size == 1 or type(loss_func).__module__.startswith(("torch.", "fastai."))
+        known = self._fit.mail.size == 1 or is_standard(loss_func)
         self._ranks_items = known and not hasattr(loss_func, "gen_mode")
 
     def before_epoch(self) -> None:
@@ -98,7 +99,7 @@ class SamplePredictions(Probe):
         worse = [row for row, loss in enumerate(losses[:size]) if _badness(loss) > bar]
         worse = sorted(worse, key=lambda row: -_badness(losses[row]))[: self.n_preds]
         if self._fit.has_loss and (rows := sorted({*fixed, *worse})):
-            items = dict(zip(rows, items_of(learn.loss_func, batch, learn.pred, learn.yb, rows)))
+            items = dict(zip(rows, items_of(learn, batch, learn.pred, learn.yb, rows)))
             self._fixed += [items[row] for row in fixed]
             self._worst += [replace(items[row], loss=losses[row]) for row in worse]
             self._worst = sorted(self._worst, key=lambda item: -_badness(item.loss))[: self.n_preds]
@@ -111,7 +112,7 @@ class SamplePredictions(Probe):
             for batch in subset_loader(learn, ds_idx, limit):
                 xb, yb = split(learn, batch)
                 rows = range(min(batch_size(batch), self.n_preds - len(items)))
-                items += items_of(learn.loss_func, tuple(batch), predict(learn, model, xb), yb, rows)
+                items += items_of(learn, tuple(batch), predict(learn, model, xb), yb, rows)
                 if len(items) == self.n_preds:
                     break
         return items
