@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from fastai.basics import CancelValidException
+from fastai.basics import Callback, CancelValidException
 from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.metrics import F1Score
 from fastai.vision.all import Brightness, Flip
@@ -71,3 +71,10 @@ def test_memory_does_not_grow_with_the_data():
         return max(counts) - counts[0]
 
     assert most_predictions_alive(16 + 320) == most_predictions_alive(16 + 32)
+
+
+def test_a_callback_that_rewrites_the_inputs_gives_a_warning_and_no_wrong_number():
+    learn = digits(cbs=Callback(before_batch=lambda cb: setattr(cb.learn, "xb", (cb.x * 9,))))
+    with pytest.warns(UserWarning, match="A callback rewrites the inputs"):
+        learn.fit(1, cbs=TrainSetMetrics())
+    assert math.isnan(learn.recorder.values[-1][-1])

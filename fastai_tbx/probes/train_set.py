@@ -12,17 +12,25 @@ from typing import Any
 
 from fastai.learner import AvgLoss, Learner, Recorder, ValueMetric
 from fastai.torch_core import to_detach
+from torch import Tensor
 
 from .. import _ranks as ranks
 from .._isolation import evaluating, predict, split
 from .._model import find_cb
 from .._subset import subset_loader
-from .._tensors import batch_size
+from .._tensors import batch_size, plain, tensors
 from ..probe import Probe, _positive
 
 # %% ../../nbs/probes/train_set.ipynb #775ffafe
 def _metrics(learn: Learner) -> list[Any]:
     return [AvgLoss(), *(metric for metric in learn.metrics if not isinstance(metric, ValueMetric))]
+
+
+def _rewritten(given: Any, used: Any) -> bool:
+    def same(a: Tensor, b: Tensor) -> bool:
+        return a is b or (a.shape == b.shape and plain(a).to(plain(b)).allclose(plain(b), equal_nan=True))
+
+    return not all(map(same, tensors(given), tensors(used)))
 
 
 def _evaluate(learn: Learner, limit: int | None) -> list[Any]:
@@ -51,7 +59,7 @@ def _evaluate(learn: Learner, limit: int | None) -> list[Any]:
 class TrainSetMetrics(Probe):
     "Add the columns `train_set_loss` and `train_set_<metric>` to the recorder."
 
-    _all_ranks = True
+    run_train, _all_ranks = False, True
 
     def __init__(
         self,
@@ -64,6 +72,13 @@ class TrainSetMetrics(Probe):
     def _check(self) -> None:
         if not find_cb(self.learn, Recorder):
             raise ValueError("TrainSetMetrics adds columns to the Recorder, and this learner has none")
+
+    def after_loss(self) -> None:
+        learn = self.learn
+        if not learn.iter and _rewritten(self._fit.batch[: len(learn.xb)], learn.xb):
+            raise ValueError(
+                "A callback rewrites the inputs, but no callback sees this probe's batches. Use batch_tfms."
+            )
 
     def _add_columns(self, learn: Learner, event: str) -> None:
         recorder, fit = find_cb(learn, Recorder), self._fit
