@@ -41,7 +41,13 @@ def _doctor(args: argparse.Namespace) -> int:
     from fastai_tbx.diagnosis import _examine
     from fastai_tbx.runs import read_run
 
-    findings, lacking = _examine(read_run(args.run))
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as faults:
+        run = read_run(args.run)
+    for fault in faults:
+        if run.scalars.empty:  # "No findings" would pass for a clean bill of health
+            raise ValueError(fault.message)
+        warnings.warn(fault.message, stacklevel=1)
+    findings, lacking = _examine(run)
     if args.json:
         print(json.dumps({"findings": [asdict(finding) for finding in findings], "lacked_data": lacking}, indent=2))
     else:
@@ -66,7 +72,12 @@ def _runs(args: argparse.Namespace) -> int:
     runs = read_runs(args.root)
     basics = [{"run": name, "steps": run._steps()} for name, run in runs.items()]
     metrics = [
-        {f"{tag} ({kind})": v for tag, row in run._metrics().iterrows() for kind, v in row.items()}
+        {
+            f"{tag} ({kind})": v
+            for tag, row in run._metrics().iterrows()
+            for kind, v in row.items()
+            if kind == "final" or not math.isnan(v)
+        }
         for run in runs.values()
     ]
     parts: list[Any] = [basics, [run.hparams for run in runs.values()], metrics]

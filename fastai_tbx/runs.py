@@ -22,6 +22,17 @@ from ._reader import Reader
 # %% ../nbs/runs.ipynb #92aee8f8
 _PROBES = tuple(tag for name, tag in vars(tags).items() if name.isupper() and tag.endswith("/")) + ("amp/", "speed/")
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|mae|mse|msle|rmspe", re.IGNORECASE)
+_HIGHER_IS_BETTER = re.compile(
+    r"acc|score|precision|recall|auc|dice|jaccard|iou|f1|fbeta|r2|corr|pearson|spearman|kappa|bleu|psnr|ssim|reward",
+    re.IGNORECASE,
+)
+
+
+def _best(tag: str, values: pd.Series) -> float:
+    "NaN if the name does not tell which way is better."
+    return float(
+        values.min() if _LOWER_IS_BETTER.search(tag) else values.max() if _HIGHER_IS_BETTER.search(tag) else "nan"
+    )
 
 
 @dataclass(eq=False, repr=False)
@@ -42,7 +53,7 @@ class Run:
         series = dict(iter(self.scalars.groupby("tag", sort=False).value))
         batches = len(series.get(tags.RAW_LOSS, series.get(tags.TRAIN_LOSS, ())))
         rows = {
-            tag: (values.iloc[-1], values.min() if _LOWER_IS_BETTER.search(tag) else values.max())
+            tag: (values.iloc[-1], _best(tag, values))
             for tag, values in series.items()
             if not tag.startswith(_PROBES) and tag not in (tags.RAW_LOSS, tags.EPOCH)
             if not (re.search(r"_\d+$", tag) and len(values) >= batches > 0)  # such as `lr_0`

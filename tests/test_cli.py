@@ -71,3 +71,22 @@ def test_the_text_demo_learns(run):
     assert seen.values("valid_loss")[-1] < seen.values("raw_loss")[0] - 1 and "0.rnns.0.module/c" in seen.under(
         "activations/"
     )
+
+
+@pytest.mark.parametrize("kept, status, word", [(0, 2, "error"), (5, 0, "warning")])
+def test_doctor_does_not_pass_a_run_that_it_cannot_read(kept, status, word, run, capsys):
+    with SyncWriter(run) as writer:
+        for step in range(kept):
+            writer.add_scalar("loss", 1, step)
+    with next(run.iterdir()).open("ab") as file:
+        file.write(b"not a record at all")
+    assert main(["doctor", str(run)]) == status
+    assert capsys.readouterr().err.startswith(f"fastai-tbx: {word}: ")
+
+
+def test_runs_has_no_best_for_a_metric_of_unknown_direction(run, capsys):
+    with SyncWriter(run) as writer:
+        for step in (1, 2):
+            writer.add_scalars("", {"ce": 1 / step, "dice": 1 / step}, step)
+    main(["runs", str(run), "--csv"])
+    assert capsys.readouterr().out.splitlines() == ["run,steps,ce (final),dice (final),dice (best)", ".,2,0.5,0.5,1"]
