@@ -79,6 +79,8 @@ class Fit:
         self.n_epoch, self.epoch_length = learn.n_epoch, ranks.batches(learn.dls.train)
         self.length = (self.n_epoch - self.first_epoch) * self.epoch_length
         self.interval = interval(self.length)
+        # A fit that is stopped early may never reach its second interval.
+        self.early = {self.interval >> n for n in range(1, 16) if self.interval >> n >= 16}
         self.mail = ranks.Mail(isinstance(learn.model, DistributedDataParallel))
         groups = {cb: [probe for probe in group if probe._runs_here()] for cb, group in self.groups.items()}
         self.probes = [probe for group in groups.values() for probe in group]

@@ -43,11 +43,12 @@ def open_writer(folder: Folder) -> SyncWriter:
 _MARKS = "fastai_tbx.json"
 
 
-def _read_marks(folder: Folder) -> list[int]:
+def _read_marks(folder: Folder) -> tuple[list[int], dict[str, float]]:
     try:
-        return [int(step) for step in json.loads(folder.get(_MARKS))["marks"]]
-    except (ValueError, TypeError, KeyError):
-        return []
+        saved = json.loads(folder.get(_MARKS))
+        return [int(step) for step in saved["marks"]], {key: float(value) for key, value in saved["memo"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return [], {}
 
 # %% ../nbs/run_state.ipynb #74b8daf7
 class RunState:
@@ -56,6 +57,7 @@ class RunState:
     def __init__(self, folder: Folder | None, step: int = 0) -> None:
         self.folder, self.step = folder, step
         self.marks: list[int] = []
+        self.memo: dict[str, float] = {}  # what probes know of the run's earlier fits; saved with the marks
         self.scalars: dict[str, float] = {}
         self.others: list[Summary.Value] = []
         self.listeners: list[Callable[[int, Mapping[str, float]], None]] = []
@@ -81,7 +83,8 @@ class RunState:
         "Go on from what the folder holds, which another callback or process may have written."
         self.caught_up = True
         if self.folder is not None:
-            self.marks = _read_marks(self.folder) or self.marks
+            marks, memo = _read_marks(self.folder)
+            self.marks, self.memo = marks or self.marks, memo or self.memo
             self.step = max(self.step, last_step(self.folder), *self.marks)
 
     def begin(self, start_epoch: int, epoch_length: int) -> None:
@@ -107,7 +110,7 @@ class RunState:
         self.marks += [self.marks[-1]] * (epoch + 1 - len(self.marks))  # epochs that a callback skipped
         self.marks[epoch + 1 :] = [self.step]
         if self.opened:
-            self.opened._events.put(_MARKS, json.dumps({"format": 1, "marks": self.marks}).encode())
+            self.opened._events.put(_MARKS, json.dumps({"format": 1, "marks": self.marks, "memo": self.memo}).encode())
 
     def log(self, scalars: Mapping[str, float], others: Iterable[Summary.Value] = ()) -> None:
         "Add to what this step will write."

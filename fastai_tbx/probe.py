@@ -73,8 +73,8 @@ class Probe(LoopCallback):
         fit = self._fit
         if fit is None or not (fit.training and fit.in_batch):
             return False
-        every = self.every or self._host.every or self._host._every_alone or fit.interval
-        return bool(fit.last or fit.index % every == 0)
+        every = self.every or self._host.every or self._host._every_alone
+        return bool(fit.last or fit.index % (every or fit.interval) == 0 or (not every and fit.index in fit.early))
 
     def __call__(self, event: str) -> None:
         if event in ("before_fit", "after_validate") and self.run:

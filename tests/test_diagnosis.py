@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from fastai.basics import SGD
-from helpers import At, Board, CpuAmp, board, digits, mlp
+from fastai.basics import SGD, CancelFitException
+from helpers import At, Board, CpuAmp, bare, board, digits, mlp, throw
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -13,7 +13,7 @@ from zoo import ZOO
 
 from fastai_tbx._rules import RULES, examine, loader_bound
 from fastai_tbx._signals import Series, Signals
-from fastai_tbx.all import Finding, diagnose
+from fastai_tbx.all import Doctor, Finding, diagnose
 
 pytestmark = pytest.mark.filterwarnings("ignore:NaN or Inf")
 
@@ -124,3 +124,44 @@ def test_the_rules_take_any_numbers(seed, values):
 
 def test_a_finding_displays_names_as_text():
     assert "<b>" not in Finding("dead_units", "<b>", 1, "<b>", "x")._repr_markdown_()
+
+
+@pytest.mark.parametrize("same_run", [True, False])
+def test_a_trained_models_scattered_losses_are_not_diverging(same_run, tmp_path):
+    learn = digits(deep(nn.ReLU, 1), n=336)
+    learn.fit_one_cycle(12, 0.02, cbs=bare(tmp_path / "0", Doctor()))
+    for index in range(1, 9):
+        learn.fit(1, 1e-4, cbs=(cb := bare(run := tmp_path / str(0 if same_run else index), Doctor())))
+        assert cb.doctor.findings == diagnose(run) == []
+    learn.fit(1, 1.0, cbs=bare(run, Doctor()))
+    assert [finding.kind for finding in diagnose(run)] == ["diverging"]
+
+
+def test_a_new_callback_knows_that_the_run_has_learned(run):
+    learn = digits(deep(nn.ReLU, 1), n=336)
+    learn.fit_one_cycle(4, 0.02, cbs=board(run))
+    learn.dls.train.shuffle = False
+    learn.fit(3, 1e-8, cbs=(cb := board(run)))
+    assert cb.doctor.findings == diagnose(run) == []
+
+
+def test_a_fit_that_is_stopped_early_still_has_its_samples(run):
+    learn = digits(n=336, **PLANTED["dead_units"][0])
+    learn.fit(500, cbs=[board(run), At("after_batch", 80, throw(CancelFitException))])
+    assert Board(run).steps("act_dead/1") == [1, 18, 36, 71] and diagnose(run)[0].kind == "dead_units"
+
+
+def test_confident_heads_are_not_saturated(run):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleList(nn.Sequential(nn.Linear(64, 1), nn.Sigmoid()) for _ in range(2))
+
+        def forward(self, x):
+            return torch.cat([head(x) for head in self.heads], 1)
+
+    def loss(pred, digit):
+        return nn.functional.binary_cross_entropy(pred, torch.stack([digit == 0, digit == 6], 1).float())
+
+    digits(Heads, n=336, loss_func=loss, metrics=None).fit(4, 0.1, cbs=board(run))
+    assert Board(run).values("act_saturated/heads.0.1")[-1] > 0.7 and diagnose(run) == []

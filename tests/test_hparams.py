@@ -64,3 +64,11 @@ def test_the_tab_compares_runs_with_different_keys_by_real_metrics(fast, learn, 
         assert eventually(
             lambda: shown() == {"tuned": (1, None, 3, losses["tuned"]), "cut": (None, "x", 9, losses["cut"])}, 20
         )
+
+
+def test_a_new_callback_adds_to_the_runs_epochs_and_keeps_its_peak(run):
+    learn = digits()
+    learn.fit(3, 0.01, cbs=bare(run, HParams()))
+    learn.fit(2, 1e-4, cbs=bare(run, HParams()))
+    learn.fit(2, 1e-4, cbs=bare(run, HParams()), start_epoch=1)
+    assert [read_run(run).hparams[name] for name in ("epochs", "lr")] == [5, 0.01]

@@ -26,11 +26,11 @@ class Doctor(Probe):
     def __init__(self, strict: bool = False) -> None:
         super().__init__(strict=strict)
         self.findings = Findings()
-        self._first_loss = 0.0
 
     def before_fit(self) -> None:
         self._points: dict[str, array[float] | None] = {}  # steps and values in turn; `None` if no rule reads the tag
         self._began, self.findings = time.time(), Findings()
+        self._first_loss = self._run.memo.get("first_loss", 0.0)
         self._checks = {self._fit.length * quarter // 4 for quarter in (1, 2, 3)}
         self._run.listeners.append(self._keep)
 
@@ -42,20 +42,24 @@ class Doctor(Probe):
             if (kept := points[tag]) is not None:
                 kept.extend((step, value))
 
-    def _examine(self, final: bool) -> Signals:
+    def _examine(self, final: bool) -> None:
         series = {tag: Series(*np.array(kept).reshape(-1, 2).T) for tag, kept in self._points.items() if kept}
         signals = Signals(series, time.time() - self._began, self._run.notes.get(tags.NONFINITE, ""), self._first_loss)
         before, (self.findings, _) = self.findings, rules.examine(signals)
         if [f.kind for f in before] != [f.kind for f in self.findings] or (final and self.findings):
             self._run.note(tags.DIAGNOSIS, self.findings._repr_markdown_())
-        return signals
 
     def after_batch(self) -> None:
         if self._fit.index in self._checks:
             self._examine(final=False)
 
+    def after_train(self) -> None:
+        losses = (self._points.get(tags.RAW_LOSS) or array("d"))[1 : 2 * rules.FIRST_STEPS : 2]
+        if losses and not self._first_loss and np.isfinite(losses).all():
+            self._run.memo["first_loss"] = float(np.median(losses))
+
     def after_fit(self) -> None:
-        signals = self._examine(final=True)
-        self._first_loss, self._points = self._first_loss or rules.first_loss(signals), {}
+        self._examine(final=True)
+        self._points = {}
         if self.findings:
             print("fastai_tbx found:", *self.findings, sep="\n  ")

@@ -66,14 +66,13 @@ class HParams(Probe):
     def __init__(self, hparams: Mapping[str, Any] | None = None, strict: bool = False) -> None:
         super().__init__(strict=strict)
         self.hparams = _mapping(hparams)
-        self._epochs: list[int] = []
-        self._written: dict[str, Any] = {}
-        self._lr = 0.0
 
     def before_fit(self) -> None:
-        fit = self._fit
-        self._continues = self.step > 0
-        self._epochs[len(self._epochs) - bool(fit.first_epoch) :] = [fit.n_epoch]  # a resumed fit is not another
+        fit, memo = self._fit, self._run.memo
+        self._continues, self._written = self.step > 0, False
+        if not fit.first_epoch:  # a resumed fit is not another
+            memo["earlier_epochs"] = memo.get("epochs", 0)
+        memo["epochs"] = memo.get("earlier_epochs", 0) + fit.n_epoch
         if not any(map(is_lazy, self.learn.model.parameters())):
             self._write()
 
@@ -82,15 +81,13 @@ class HParams(Probe):
             self._write()
 
     def _write(self) -> None:
-        values = _of_learner(self.learn)
-        self._lr = max(self._lr, values["lr"] or 0)
-        values |= {"lr": self._lr, "epochs": sum(self._epochs), **self._host.hparams, **self.hparams}
-        if (flat := dict(summaries.flatten(values))) != self._written:
-            self._written, value = flat, summaries.session_start(flat)
-            self._run.log({}, [value])
-            if self._continues:
-                event = Event(wall_time=time.time(), summary=Summary(value=[value]))
-                self.writer._events.put("events.out.tfevents.0000000000.hparams", encode(event, first=True))
+        values, memo, self._written = _of_learner(self.learn), self._run.memo, True
+        memo["lr"] = max(memo.get("lr", 0), values["lr"] or 0)
+        values |= {"lr": memo["lr"], "epochs": memo["epochs"], **self._host.hparams, **self.hparams}
+        self._run.log({}, [value := summaries.session_start(values)])
+        if self._continues:
+            event = Event(wall_time=time.time(), summary=Summary(value=[value]))
+            self.writer._events.put("events.out.tfevents.0000000000.hparams", encode(event, first=True))
 
 
 def _mapping(hparams: Any) -> dict[str, Any]:
