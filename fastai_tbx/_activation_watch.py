@@ -10,6 +10,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import torch
 from fastai.text.models.awdlstm import AWD_LSTM
 from fastai.text.models.core import SentenceEncoder
 from torch import Tensor, nn
@@ -83,7 +84,7 @@ class ActivationWatch(ModuleWatch):
         fixed = layers.unit_dim(module)
         if fixed is not None and isinstance(output, Tensor):
             self.unit_dims[output.ndim] = fixed
-        if module not in self.modules:
+        if module not in self.modules or torch._C._functorch.peek_interpreter_stack():  # `vmap` hides its values
             return
         for name, tensor in layers.outputs_of(module, output).items():
             dim = fixed or self.unit_dims.get(tensor.ndim, 1 if tensor.ndim > 3 else -1)

@@ -9,8 +9,11 @@ __all__ = ['Scores', 'is_standard', 'decoded', 'scores_of', 'class_names']
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any
 
+import torch
 from fastai.learner import Learner
 from fastcore.basics import getcallable
 from torch import Tensor, nn
@@ -33,26 +36,47 @@ class Scores:
         output = self.output.float()
         return output if self.squashed else output.sigmoid() if self.multi else output.softmax(-1)
 
+    def predictions(self) -> Tensor:
+        return self.probabilities() > self.threshold if self.multi else self.output.argmax(-1)
 
-def _as_scores(loss_func: Any, output: Tensor, target: Tensor) -> Scores | None:
+    def cross_entropy(self) -> Tensor:
+        "Of each target; 0 for one that is not a class, such as padding."
+        if self.multi:
+            p = self.probabilities()
+            return -torch.where(self.target, p, 1 - p).log()
+        logs = self.output.float().log() if self.squashed else self.output.float().log_softmax(-1)
+        index = self.target.clamp(0, logs.shape[-1] - 1)
+        return -logs.gather(-1, index[..., None])[..., 0].where(index == self.target, 0)
+
+
+def _as_scores(loss_func: Any, output: Tensor, target: Tensor, flags: bool) -> Scores | None:
+    "`flags` says that the loss decodes to true and false."
     core = getattr(loss_func, "func", loss_func)
-    if isinstance(core, nn.BCEWithLogitsLoss | nn.BCELoss):
+    squashed = isinstance(core, nn.BCELoss) or core is nn.functional.binary_cross_entropy
+    logits = isinstance(core, nn.BCEWithLogitsLoss) or core is nn.functional.binary_cross_entropy_with_logits
+    if squashed or logits or flags:
         if output.numel() != target.numel() or output.ndim not in (1, 2):
             return None
         output, threshold = output.reshape(len(output), -1), getattr(loss_func, "thresh", 0.5)
-        return Scores(output, target.reshape(output.shape) > 0.5, True, isinstance(core, nn.BCELoss), threshold)
+        return Scores(output, target.reshape(output.shape) > 0.5, True, squashed, threshold)
     if target.is_floating_point() or output.ndim < 2 or output.shape == target.shape:
         return None
     axis = getattr(loss_func, "axis", 1 if output.shape[2:] == target.shape[1:] else -1)
     output = output.movedim(axis, -1)
     if output.shape[-1] < 2 or output.shape[:-1].numel() != target.numel():
         return None
-    return Scores(output, target.reshape(output.shape[:-1]).long(), False)
+    # A user's loss may take the output of a softmax.
+    squashed = not is_standard(loss_func) and bool((output.min() >= 0) & ((output.sum(-1) - 1).abs().max() < 0.01))
+    return Scores(output, target.reshape(output.shape[:-1]).long(), False, squashed)
 
 # %% ../nbs/classes.ipynb #e88be059
 def is_standard(loss_func: Any) -> bool:
-    "Whether `loss_func` is one of torch's or fastai's classes, whose meaning is known."
-    return type(loss_func).__module__.startswith(("torch.", "fastai."))
+    "Whether `loss_func` is one of torch's or fastai's, through and through, so that its meaning is known."
+    if isinstance(loss_func, partial):
+        return is_standard(loss_func.func)
+    maker = loss_func if isinstance(loss_func, FunctionType) else type(loss_func)  # `BaseLoss` copies `__module__`
+    known = str(maker.__module__).startswith(("torch.nn.", "fastai.losses"))
+    return known and (not hasattr(loss_func, "func") or is_standard(loss_func.func))
 
 
 def decoded(loss_func: Any, pred: Any) -> Any:
@@ -61,48 +85,56 @@ def decoded(loss_func: Any, pred: Any) -> Any:
 
 
 def _own_verdict(loss_func: Any, pred: Any, target: Tensor) -> Tensor | None:
-    "What a user's loss says the predictions are, if it has a `decodes` that gives one for each target."
+    "What a user's loss says the predictions are, if it has a `decodes` that gives a class or a flag for each target."
     with suppress(Exception):
         if hasattr(loss_func, "decodes") and not is_standard(loss_func):
-            return plain(decoded(loss_func, pred)).reshape(target.numel())
+            said = plain(decoded(loss_func, pred)).reshape(target.numel())
+            return said if said.equal(said.long().to(said)) else None
     return None
 
 
-def _plausible(scores: Scores, loss_func: Any) -> bool:
-    "A user's loss may read the output another way, such as a mean and a variance. A mask may have a void class."
-    if is_standard(loss_func) or scores.target.ndim > 1:
+def _plausible(scores: Scores, learn: Learner) -> bool:
+    "A user's loss may read the output another way, such as an embedding, or a mean and a variance."
+    if is_standard(learn.loss_func) or scores.multi:
         return True
-    beyond = (scores.target >= scores.output.shape[-1]) & (scores.target != getattr(loss_func, "ignore_index", -100))
-    return not beyond.any()
+    if vocabs := _vocabs(learn):
+        return scores.output.shape[-1] in vocabs
+    ignored = getattr(learn.loss_func, "ignore_index", -100)
+    beyond = (scores.target >= scores.output.shape[-1]) & (scores.target != ignored)
+    return scores.target.ndim > 1 or not beyond.any()  # a mask may have a void class
 
 
 def scores_of(learn: Learner, pred: Any, yb: Sequence[Any]) -> Scores | None:
     "The class scores in `pred`; `None` if it is not a classifier's, or if which output holds them is unclear."
-    loss_func, outputs = learn.loss_func, tensors(pred.get("logits", pred) if isinstance(pred, Mapping) else pred)
     if len(yb) != 1 or not isinstance(yb[0], Tensor):
         return None
-    each = [_as_scores(loss_func, plain(out).detach(), plain(yb[0])) for out in outputs if out.is_floating_point()]
-    found = [scores for scores in each if scores and _plausible(scores, loss_func)]
-    if found and not found[0].multi and (said := _own_verdict(loss_func, pred, yb[0])) is not None:
-        found = [s for s in found if (s.output.argmax(-1).flatten() == said).float().mean() >= 0.9]  # but for ties
-    elif found and (found[0] is not each[0] or len({scores.output.shape for scores in found}) > 1):
-        found = [scores for scores in found if _vocab(learn, scores.output.shape[-1])]  # as features beside logits
+    outputs = tensors(pred.get("logits", pred) if isinstance(pred, Mapping) else pred)
+    target, said = plain(yb[0]), _own_verdict(learn.loss_func, pred, yb[0])
+    flags = said is not None and said.dtype == torch.bool
+    each = [_as_scores(learn.loss_func, plain(x).detach(), target, flags) for x in outputs if x.is_floating_point()]
+    found = [scores for scores in each if scores]
+    if said is not None:
+        found = [s for s in found if (s.predictions().flatten() == said).float().mean() >= 0.99]  # but for ties
+    else:
+        found = [scores for scores in found if _plausible(scores, learn)]
+        if found and (found[0] is not each[0] or len({scores.output.shape for scores in found}) > 1):
+            found = [s for s in found if s.output.shape[-1] in _vocabs(learn)]  # as features beside logits
     return found[0] if found else None
 
 # %% ../nbs/classes.ipynb #3b828640
-def _vocab(learn: Learner, count: int) -> list[str]:
-    dl = local(learn.dls.train)
+def _vocabs(learn: Learner) -> dict[int, Any]:
+    "The learner's lists of classes, by length."
+    dl, vocabs = local(learn.dls.train), dict[int, Any]()
     for owner in (getattr(dl, "dataset", None), getattr(dl, "after_item", None)):
         vocab = getattr(owner, "vocab", getattr(owner, "classes", None))
         if vocab is None or isinstance(vocab, Mapping) or not len(vocab):
             continue
         if hasattr(vocab[-1], "__len__") and not isinstance(vocab[-1], str | tuple):  # the tokens, then the labels
             vocab = vocab[-1]
-        if len(vocab) == count:
-            return [str(name) for name in vocab]
-    return []
+        vocabs.setdefault(len(vocab), vocab)
+    return vocabs
 
 
 def class_names(learn: Learner, count: int) -> list[str]:
     "The learner's vocabulary of `count` classes, or else their numbers."
-    return _vocab(learn, count) or [str(index) for index in range(count)]
+    return [str(name) for name in _vocabs(learn).get(count, range(count))]

@@ -292,8 +292,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                 'fastai_tbx/probes/predictions.py'),
                                                'fastai_tbx.probes.predictions.SamplePredictions.before_epoch': ( 'probes/predictions.html#samplepredictions.before_epoch',
                                                                                                                  'fastai_tbx/probes/predictions.py'),
-                                               'fastai_tbx.probes.predictions.SamplePredictions.before_fit': ( 'probes/predictions.html#samplepredictions.before_fit',
-                                                                                                               'fastai_tbx/probes/predictions.py'),
                                                'fastai_tbx.probes.predictions.SamplePredictions.before_validate': ( 'probes/predictions.html#samplepredictions.before_validate',
                                                                                                                     'fastai_tbx/probes/predictions.py'),
                                                'fastai_tbx.probes.predictions._badness': ( 'probes/predictions.html#_badness',

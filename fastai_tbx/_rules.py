@@ -66,6 +66,11 @@ def diverging(fit: Signals) -> Finding | None:
     # The first loss may be low by chance, and the next few may have blown up already.
     opening = np.clip(np.quantile(loss.values[:10], 0.25), loss.values[0], 3 * loss.values[0])
     start = max(opening, fit.first_loss / 2)
+    floor = -100 * max(abs(loss.values[:FIRST_STEPS]).max(), abs(fit.first_loss), 1)
+    if not fit.adversarial and loss.late() < floor:
+        message = f"The loss fell from {loss.values[0]:.3g} to {loss.values[-1]:.3g}, and may have no lower bound."
+        advice = "Check the loss's sign and what it expects: NLLLoss takes log-probabilities, not logits."
+        return Finding("diverging", fit.tag(tags.RAW_LOSS), loss.since(loss.values < 0), message, advice)
     if fit.adversarial or loss.values.min() < 0 or start <= 0:
         return None
     means = _stretches(loss).values

@@ -32,6 +32,8 @@ def subset_loader(learn: Learner, ds_idx: int, limit: int | None, workers: bool 
     "A local, unshuffled loader of at most `limit` evenly spaced items. An iterable dataset comes whole."
     source = local(learn.dls[ds_idx])
     template = local(learn.dls[1]) if len(learn.dls.loaders) > 1 else source
+    if getattr(template, "n", None) == 0 and "_n_inp" not in vars(template):  # `new` would try it on an item
+        template = source
     if not isinstance(template, DataLoader | data.DataLoader):  # such as a list of batches
         return source
     dataset = source.dataset

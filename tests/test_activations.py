@@ -197,3 +197,12 @@ def test_a_history_outlives_a_move_to_another_run(tmp_path):
         learn.fit(1, cbs=cbs)
     assert stats.to_frame().step.unique().tolist() == [1, 4, 5, 8, 9, 12, 13, 16, 17, 20]
     assert Board(tmp_path / "b").steps("act_mean/0") == [1, 4]
+
+
+def test_a_module_under_vmap_is_left_out():
+    class Mapped(nn.Sequential):
+        def forward(self, x):
+            return self[1](torch.vmap(self[0])(x))
+
+    digits(lambda: Mapped(nn.Linear(64, 8), nn.Linear(8, 10))).fit(1, cbs=(stats := ActivationStats(strict=True)))
+    assert stats.names == ["1"]

@@ -104,3 +104,27 @@ def test_a_mean_and_a_variance_of_counts_are_not_two_classes(run):
     learn = digits(lambda: nn.Linear(64, 2), loss_func=loss, metrics=None)
     learn.fit(1, cbs=bare(run, charts := ClassificationCharts(), log_preds=True))
     assert charts.confusion is None and "confidence" not in Board(run).tables("Sample results")[0][0]
+
+
+def test_embeddings_of_labelled_images_are_not_scores(tmp_path, run):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 16))
+    learn = Learner(ZOO["vision_cls"](tmp_path).dls, model, lambda pred, _: pred.square().mean())
+    learn.fit(1, cbs=bare(run, charts := ClassificationCharts()))
+    assert charts.confusion is None
+
+
+class Flags:
+    def __call__(self, pred, target):
+        return nn.functional.binary_cross_entropy_with_logits(pred, target)
+
+    def decodes(self, pred):
+        return pred > 0
+
+
+@pytest.mark.parametrize("loss_func", [Flags(), nn.functional.binary_cross_entropy_with_logits])
+def test_other_multi_label_losses(loss_func, run):
+    x, y = torch.randn(32, 2), (torch.rand(32, 3) > 0.5).float()
+    learn = tensor_learner(x, y, nn.Linear(2, 3), loss_func=loss_func)
+    learn.fit(1, cbs=bare(run, charts := ClassificationCharts()))
+    expected = multilabel_confusion_matrix(y[:16], learn.model(x[:16]) > 0).reshape(3, 4)[:, ::-1]
+    assert np.array_equal(charts.confusion, expected)

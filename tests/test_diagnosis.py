@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.basics import SGD, CancelFitException
+from fastai.collab import collab_learner
 from helpers import At, Board, CpuAmp, bare, board, digits, mlp, throw
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +14,7 @@ from zoo import ZOO
 
 from fastai_tbx._rules import RULES, examine, loader_bound
 from fastai_tbx._signals import Series, Signals
-from fastai_tbx.all import Doctor, Finding, diagnose
+from fastai_tbx.all import Doctor, Finding, ParameterStats, diagnose
 
 pytestmark = pytest.mark.filterwarnings("ignore:NaN or Inf")
 
@@ -165,3 +166,13 @@ def test_confident_heads_are_not_saturated(run):
 
     digits(Heads, n=336, loss_func=loss, metrics=None).fit(4, 0.1, cbs=board(run))
     assert Board(run).values("act_saturated/heads.0.1")[-1] > 0.7 and diagnose(run) == []
+
+
+def test_fastais_empty_batchnorm_is_not_unused(tmp_path, run):
+    collab_learner(ZOO["collab"](tmp_path).dls, use_nn=True, layers=[8]).fit(3, cbs=bare(run, ParameterStats(every=1)))
+    assert "unused_parameters" not in [finding.kind for finding in diagnose(run)]
+
+
+def test_a_loss_without_a_lower_bound(run):
+    digits(n=336, loss_func=nn.NLLLoss()).fit(2, 0.05, cbs=board(run))
+    assert "NLLLoss" in diagnose(run)[0].advice

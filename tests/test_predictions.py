@@ -17,7 +17,7 @@ from fastai.basics import (
     fastuple,
 )
 from fastai.vision.all import ImageBlock
-from helpers import AWKWARD, Board, bare, board, digits, rendered_table
+from helpers import AWKWARD, Board, bare, board, digits, rendered_table, tensor_learner
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -80,7 +80,7 @@ def test_tables_have_decoded_columns(name, columns, tmp_path, run):
 def test_any_other_type_gets_shapes_and_values_and_worst_losses(tmp_path, run):
     [rows] = tables_of(ZOO["dict_io"](tmp_path), run, tag="Worst losses")
     assert rows[0]["input"].startswith("top: float32 [32]: 0, ") and "\nbottom: " in rows[0]["input"]
-    assert float(rows[0]["loss"]) > float(rows[-1]["loss"])
+    assert float(rows[0]["cross-entropy"]) > float(rows[-1]["cross-entropy"])
 
 
 @pytest.mark.parametrize(
@@ -211,3 +211,24 @@ def test_a_siamese_pair_has_a_panel_for_each_image(run):
     dls = labelled(TransformBlock, lambda i: Pair(TensorImage(torch.rand(3, 8, 8)), TensorImage(torch.rand(3, 8, 8))))
     Learner(dls, Siamese(384, 7)).fit(1, cbs=bare(run, log_preds=True, n_preds=1))
     assert round(Board(run).images("Sample results")[0].width / vision._SIDE) == 2
+
+
+def test_a_users_regression_loss_is_ranked_by_squared_error(run):
+    x, y = torch.rand(32, 2), torch.arange(32.0)
+    learn = tensor_learner(x, y, nn.Linear(2, 1), loss_func=lambda pred, target: (pred[:, 0] - target).abs().mean())
+    [rows] = tables_of(learn, run, tag="Worst losses", n_preds=1)
+    assert rows[0]["squared error"] == f"{(learn.model(x[15]).item() - 15) ** 2:.3g}"
+
+
+def test_a_model_that_ends_in_softmax_is_not_squashed_twice(run):
+    def loss(pred, target):
+        return nn.functional.nll_loss(pred.log(), target)
+
+    learn = digits(lambda: nn.Sequential(nn.Linear(64, 10), nn.Softmax(1)), loss_func=loss)
+    [rows] = tables_of(learn, run, n_preds=1)
+    assert rows[0]["confidence"] == f"{learn.get_preds()[0][0].max().item():.0%}"
+
+
+def test_an_empty_list_of_validation_items(run):
+    learn = tensor_learner(torch.rand(16, 2), torch.arange(16) % 2, nn.Linear(2, 2), n_valid=0)
+    assert len(tables_of(learn, run)[0]) == 9

@@ -17,6 +17,7 @@ from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from fastai.torch_core import find_bs
+from torch.nn.parameter import is_lazy
 
 from .. import _tags as tags
 from .._model import find_cb, loss_scale, named_parameters, scales_loss
@@ -63,7 +64,7 @@ class ParameterStats(Probe):
     def before_fit(self) -> None:
         self._parameters = named_parameters(self.learn.model)
         self._charted = dict(spread(list(self._parameters.items()), MAX_CHARTED))
-        self._unused = {name: p for name, p in self._charted.items() if p.requires_grad}
+        self._unused = {name: p for name, p in self._charted.items() if p.requires_grad and (is_lazy(p) or p.numel())}
         self._amp = find_cb(self.learn, MixedPrecision) if scales_loss(self.learn) else None
         for flat in self._history.values():  # `start_epoch` may have taken the step back
             del flat[4 * bisect_right(flat[::4], self.step + self._offset) :]
@@ -105,7 +106,7 @@ class ParameterStats(Probe):
             self._due, self._gradients, self._before = False, None, None
 
     def _report(self, gradient_pools: dict[str, Pool], before: dict[str, torch.Tensor]) -> None:
-        charted = {name: p for name, p in self._charted.items() if not torch.nn.parameter.is_lazy(p)}
+        charted = {name: p for name, p in self._charted.items() if not is_lazy(p)}
         weight_pools = {name: Pool(hist=True).add(p) for name, p in charted.items()}
         parts = [part for pool in (*gradient_pools.values(), *weight_pools.values()) for part in pool.parts()]
         arrays = iter(to_host(parts + [_change(charted[name], old) for name, old in before.items()]))

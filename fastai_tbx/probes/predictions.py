@@ -17,9 +17,8 @@ from torch.utils.data import RandomSampler
 
 from .. import _ranks as ranks
 from .. import _tags as tags
-from .._classes import is_standard
-from .._isolation import evaluating, kept_loss, kept_random, predict, split
-from .._items import Item, batches_of, has_reduction, items_of, losses_one_by_one, unreduced_losses
+from .._isolation import evaluating, kept_random, predict, split
+from .._items import Item, batches_of, items_of, losses_of
 from .._stats import spread
 from .._subset import subset_loader
 from .._tensors import batch_size
@@ -41,9 +40,6 @@ def _is_users(*args: Any) -> bool:
     return not method.__module__.startswith(("fastai_tbx.", "fastai.callback."))
 
 # %% ../../nbs/probes/predictions.ipynb #8a93e95a
-_ONE_BY_ONE = 256
-
-
 def _rows(dl: Any) -> int:
     "How many rows `dl` gives this rank; 0 if it cannot say."
     if ranks.is_sharded(dl):
@@ -52,25 +48,20 @@ def _rows(dl: Any) -> int:
     return getattr(dl, "n", None) or (len(dataset) if isinstance(dataset, Sized) else 0)
 
 
-def _notes(item: Item) -> dict[str, str]:
+def _notes(item: Item, measure: str) -> dict[str, str]:
     notes = {} if item.confidence is None else {"confidence": f"{item.confidence:.0%}"}
-    return notes if item.loss is None else notes | {"loss": f"{item.loss:.3g}"}
+    return notes if item.loss is None else notes | {measure: f"{item.loss:.3g}"}
 
 # %% ../../nbs/probes/predictions.ipynb #5883bbf0
 class SamplePredictions(Probe):
     "Write `Sample results` and `Worst losses` after each epoch. `log_preds=True` adds it."
 
     run_train, _needs_run = False, True
+    _measure = "loss"
 
     def __init__(self, n_preds: int = 9, strict: bool = False) -> None:
         super().__init__(strict=strict)
         self.n_preds = _positive("n_preds", n_preds)
-
-    def before_fit(self) -> None:
-        loss_func = self.learn.loss_func
-        # A GAN's loss is not an item's. Under DDP a custom loss may be a collective, so one rank cannot call it.
-        known = self._fit.mail.size == 1 or is_standard(loss_func)
-        self._ranks_items = known and not hasattr(loss_func, "gen_mode")
 
     def before_epoch(self) -> None:
         self._fixed: list[Item] = []
@@ -83,16 +74,15 @@ class SamplePredictions(Probe):
         self._wanted = [] if shuffled else spread(range(_rows(self.learn.dl) or self.n_preds), self.n_preds)
 
     def _losses(self) -> list[float]:
-        learn = self.learn
-        with suppress(Exception):  # it may need a whole batch
-            if self._ranks_items and (has_reduction(learn.loss_func) or self._seen < _ONE_BY_ONE):
-                with kept_loss(learn):
-                    return unreduced_losses(learn) or (losses_one_by_one(learn) if self._seen < _ONE_BY_ONE else [])
-        return []
+        losses: list[float] = []
+        if self._fit.has_loss and not hasattr(self.learn.loss_func, "gen_mode"):  # a GAN's loss is not an item's
+            with suppress(ValueError, RuntimeError):  # some losses cannot be left unreduced
+                self._measure, losses = losses_of(self.learn)
+        return losses
 
     def after_batch(self) -> None:
         learn, batch = self.learn, self._fit.batch
-        size, losses = batch_size(batch), self._losses() if self._fit.has_loss else []
+        size, losses = batch_size(batch), self._losses()
         fixed = [row - self._seen for row in self._wanted if 0 <= row - self._seen < size]
         self._seen += size
         bar = _badness(self._worst[-1].loss) if len(self._worst) == self.n_preds else -math.inf
@@ -137,7 +127,7 @@ class SamplePredictions(Probe):
             n_inp = len(split(self.learn, items[0].batch)[0])
             samples = [sample for batch, out, size in groups for sample in from_raw(batch, out, n_inp, size)]
         for sample, item in zip(samples, items):
-            sample.notes = _notes(item)
+            sample.notes = _notes(item, self._measure)
         self._run.log({}, [summary(tag, samples)])
 
     def after_epoch(self) -> None:

@@ -1,6 +1,7 @@
-"""`Worst losses` and `TrainSetMetrics` call the loss again, which a loss with a memory must not notice."""
+"""`TrainSetMetrics` calls the model and the loss again, which one with a memory must not notice."""
 
 import logging
+import random
 from collections import deque
 from functools import partial
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from fastai.losses import CrossEntropyLossFlat
 from helpers import Board, board, digits, fingerprint
 from torch import nn
 
@@ -77,10 +79,18 @@ def adding(pred, target, state):
     return warmed(pred, target, state.calls)
 
 
+def drawing(pred, target, draw):
+    return warmed(pred, target, draw())
+
+
 LOSSES = {
+    "torch generator": lambda _: partial(drawing, draw=partial(torch.rand, (), generator=torch.Generator())),
+    "numpy generator": lambda _: partial(drawing, draw=(lambda rng: lambda: rng.random())(np.random.default_rng(0))),
+    "python generator": lambda _: partial(drawing, draw=partial(random.Random(0).uniform, 0, 1)),
+    "learner": lambda learn: setattr(learn, "calls", 0) or partial(adding, state=learn),
     "module": lambda _: Counting(),
     "nested": lambda _: Combined(),
-    "method": lambda model: model.loss,
+    "method": lambda learn: learn.model.loss,
     "closure": in_a_closure,
     "global": in_a_global,
     "list": lambda _: partial(appending, seen=[]),
@@ -94,7 +104,7 @@ LOSSES = {
 def test_training_is_the_same(kind, run):
     def fit(*cbs):
         learn = digits(Model)
-        learn.loss_func = LOSSES[kind](learn.model)
+        learn.loss_func = LOSSES[kind](learn)
         learn.fit(2, cbs=cbs)
         return fingerprint(learn) | {"recorded": [row[:2] for row in learn.recorder.values]}
 
@@ -105,4 +115,44 @@ def test_training_is_the_same(kind, run):
 def test_the_search_stops_at_a_learner_and_at_other_libraries():
     learn, logger, mine = digits(), logging.getLogger("loss"), Combined()
     found = {id(value) for value in reachable(lambda: (learn, logger, mine))}
-    assert id(mine) in found and not found & {id(learn), id(learn.model), id(logger)}
+    assert id(mine) in found and not found & {id(learn.model), id(logger)}
+
+
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+        self.average = nn.Parameter(torch.zeros(64), requires_grad=False)
+        self.recent, self.generator = deque(maxlen=9), torch.Generator()
+
+    def forward(self, x):
+        self.average.data.lerp_(x.mean(0), 0.1)
+        self.recent.append(x.mean())
+        return super().forward(x - self.average + sum(self.recent) * torch.rand((), generator=self.generator))
+
+
+def test_a_model_with_a_memory_trains_the_same(run):
+    def fit(*cbs):
+        learn = digits(Remembering)
+        learn.fit(2, cbs=cbs)
+        return fingerprint(learn)["weights and buffers"]
+
+    assert fit(board(run), TrainSetMetrics()) == fit()
+
+
+def printing(pred, target, reduction="mean"):
+    print("called")
+    return nn.functional.cross_entropy(pred, target, reduction=reduction)
+
+
+class Printing(CrossEntropyLossFlat):
+    def __call__(self, pred, target):
+        return printing(pred, target, self.reduction)
+
+
+@pytest.mark.parametrize("loss", [printing, Printing()])
+def test_the_defaults_never_call_a_users_loss(loss, run, capsys):
+    learn = digits(loss_func=loss)
+    learn.fit(1, cbs=board(run))
+    assert capsys.readouterr().out.count("called") == len(learn.dls.train) + len(learn.dls.valid)
+    worst = learn.get_preds(with_loss=True)[2].topk(9).values.tolist()
+    assert [row["cross-entropy"] for row in Board(run).tables("Worst losses")[0]] == [f"{x:.3g}" for x in worst]
