@@ -54,10 +54,9 @@ class ActivationWatch(ModuleWatch):
         if pad_idx is not None and (tokens := next(filter(_is_tokens, tensors(xb)), None)) is not None:
             self.tokens, self.pad_idx = plain(tokens), pad_idx
             self.masks = [self.tokens == pad_idx]
+        self.enters = bool(self.masks)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not self.masks:
-            return
         if "batch_first" in vars(module):
             self.time_first = not module.batch_first
         given = args[0] if args else None

@@ -22,6 +22,8 @@ from ._tensors import named_tensors
 # %% ../nbs/layers.ipynb #cb63a497
 _RECTIFIER = re.compile(r"[Ee]LU|Relu|SiLU|[Ss]wish|Mish")
 _RECURRENT = nn.RNNBase | nn.RNNCellBase
+_BY_CHANNEL = nn.modules.conv._ConvNd | nn.modules.batchnorm._NormBase | nn.GroupNorm
+_BY_FEATURE = nn.Linear | nn.Embedding | EmbeddingDropout | nn.MultiheadAttention | _RECURRENT
 
 
 def is_rectifier(module: nn.Module) -> bool:
@@ -117,8 +119,6 @@ def limits(module: nn.Module, output: str) -> tuple[float, float] | None:
 
 def unit_dim(module: nn.Module) -> int | None:
     "The dimension of the channels or features, for the modules that fix it."
-    channels = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
-    features = nn.Linear | nn.Embedding | EmbeddingDropout | nn.MultiheadAttention | _RECURRENT
-    if isinstance(module, channels):
+    if isinstance(module, _BY_CHANNEL):
         return 1
-    return -1 if isinstance(_core(module), features) or type(module) is nn.LayerNorm else None
+    return -1 if isinstance(_core(module), _BY_FEATURE) or type(module) is nn.LayerNorm else None

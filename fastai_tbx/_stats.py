@@ -98,16 +98,22 @@ def _peaks(x: Tensor, unit_dim: int) -> Tensor:
     return x.flatten().clone()
 
 # %% ../nbs/stats.ipynb #5babc053
-def _plain_moments(x: Tensor) -> list[float] | None:
-    "The row that `_moments` gives, if sums of the values and of their squares are accurate enough."
+def _plain_moments(x: Tensor, unit_dim: int | None) -> tuple[list[float], NDArray[Any], NDArray[Any]] | None:
+    """The row that `_moments` gives, the peak of each unit, and the values, if `x` is dense on the host and the sums of
+    its values and of their squares are accurate enough."""
     if not (x.is_cpu and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))):
         return None
     flat, count = x.as_strided((x.numel(),), (1,)), x.numel()
-    low, high, total, squares = np.from_dlpack(
-        torch.stack([flat.amin(), flat.amax(), flat.sum(), flat.dot(flat)])
-    ).tolist()
-    accurate = 1e-20 < squares < math.inf and total * total < 0.75 * count * squares
-    return [count, low, high, 1, 0, total, squares] if accurate else None
+    total, squares = flat.sum().item(), flat.dot(flat).item()
+    if not (1e-20 < squares < math.inf and total * total < 0.75 * count * squares):
+        return None
+    values = np.from_dlpack(flat)  # `numpy()` would stop the tensor from being resized
+    if unit_dim is None or x.shape[unit_dim] == 1:
+        lows, highs = values.min(keepdims=True), values.max(keepdims=True)
+    else:
+        by_unit = values.reshape(-1, x.shape[unit_dim], x.stride(unit_dim))
+        lows, highs = by_unit.min(0).min(1), by_unit.max(0).max(1)
+    return [count, lows.min(), highs.max(), 1, 0, total, squares], np.maximum(-lows, highs), values
 
 
 def _moments(x: Tensor, clean: Tensor, finite: Tensor) -> list[Tensor]:
@@ -154,32 +160,43 @@ class Pool:
                 self.padding.append((padded.sum().float(), x.numel() // padded.numel()))
                 padded = padded.expand_as(x)
             dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-            if self.hist:
-                values = sample(x) if padded is None else sample(x).masked_fill_(sample(padded), math.nan)
-                self.samples.append((values.to(dtype), max(x.numel() / SAMPLE, 1)))
             self.size += x.numel()
             for piece in _pieces(x, unit_dim, padded):
                 self._reduce(piece.to(dtype), unit_dim)
+            if self.hist:  # last, when the values are in the cache
+                values = sample(x) if padded is None else sample(x).masked_fill_(sample(padded), math.nan)
+                self.samples.append((values.to(dtype), max(x.numel() / SAMPLE, 1)))
         return self
 
     def _reduce(self, x: Tensor, unit_dim: int | None) -> None:
-        plain, scratch = _plain_moments(x), torch.empty_like(x)
-        finite = None if plain else torch.empty_like(x)
-        row = x.new_tensor(plain) if finite is None else torch.stack(_moments(x, scratch, finite))
-        counts = [row[0], row[0]]  # of values near zero and of saturated ones; stand-ins unless they are asked for
-        if self.limits:
-            beyond = torch.sub(x, self.limits[0], out=scratch).abs_().gt_(self.limits[1])
-            counts[1] = (beyond if finite is None else beyond.mul_(finite)).sum()
-        if self.near_zero or unit_dim is not None:
-            torch.abs(x, out=scratch)
+        row, peaks = self._reduce_on_host(x, unit_dim) or self._reduce_anywhere(x, unit_dim)
+        self.rows.append(row)
         if unit_dim is not None:
-            peaks = _peaks(scratch if finite is None else torch.nan_to_num(scratch, 0, out=finite), unit_dim)
             if self.peaks and self.peaks[-1].shape == peaks.shape:
                 peaks = torch.maximum(peaks, self.peaks.pop())
             self.peaks.append(peaks)
+
+    def _reduce_on_host(self, x: Tensor, unit_dim: int | None) -> tuple[Tensor, Tensor] | None:
+        if not (plain := _plain_moments(x, unit_dim)):
+            return None
+        row, peaks, values = plain
+        near = np.count_nonzero(values <= NEAR_ZERO) - np.count_nonzero(values < -NEAR_ZERO) if self.near_zero else 0
+        beyond = np.count_nonzero(abs(values - self.limits[0]) > self.limits[1]) if self.limits else 0
+        return torch.from_numpy(np.array([*row, near, beyond], values.dtype)), torch.from_numpy(peaks)
+
+    def _reduce_anywhere(self, x: Tensor, unit_dim: int | None) -> tuple[Tensor, Tensor]:
+        scratch, finite = torch.empty_like(x), torch.empty_like(x)
+        row = _moments(x, scratch, finite)
+        near = beyond = peaks = row[0]  # stand-ins unless they are asked for
+        if self.limits:
+            beyond = torch.sub(x, self.limits[0], out=scratch).abs_().gt_(self.limits[1]).mul_(finite).sum()
+        if self.near_zero or unit_dim is not None:
+            torch.abs(x, out=scratch)
+        if unit_dim is not None:
+            peaks = _peaks(torch.nan_to_num(scratch, 0, out=finite), unit_dim)
         if self.near_zero:
-            counts[0] = scratch.le_(NEAR_ZERO).sum()
-        self.rows.append(torch.cat([row, torch.stack(counts)]))
+            near = scratch.le_(NEAR_ZERO).sum()
+        return torch.stack([*row, near, beyond]), peaks
 
     def parts(self) -> list[Tensor]:
         return [*self.rows, *self.peaks, *(part for part, _ in (*self.samples, *self.padding))]

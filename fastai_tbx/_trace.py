@@ -26,6 +26,7 @@ class ModuleWatch:
         self.names = {module: name for name, module in named_modules(model).items()}
         self.calls: list[nn.Module] = []  # those in progress, outermost first
         self.error: Exception | None = None
+        self.enters = True  # whether `enter` has anything to do
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         "`module` is about to run."
@@ -44,7 +45,8 @@ class ModuleWatch:
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling() and module in self.names:
             self.calls.append(module)
-            self.guarded(self.enter, module, args)
+            if self.enters:
+                self.guarded(self.enter, module, args)
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if not torch.compiler.is_compiling() and module in self.calls:

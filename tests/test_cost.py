@@ -40,7 +40,7 @@ def transfers(learn, monkeypatch, *cbs):
         return method
 
     with monkeypatch.context() as patch:
-        patch.setattr("fastai_tbx._stats._plain_moments", lambda x: None)  # the host's short cut
+        patch.setattr("fastai_tbx._stats._plain_moments", lambda *_: None)  # the host's short cut
         for name in READOUTS:
             patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
         learn.fit(

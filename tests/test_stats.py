@@ -17,7 +17,7 @@ DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.fl
 def way(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "as on a device":
-            patch.setattr("fastai_tbx._stats._plain_moments", lambda x: None)
+            patch.setattr("fastai_tbx._stats._plain_moments", lambda *_: None)
         yield
 
 
