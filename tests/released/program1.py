@@ -1,4 +1,4 @@
-"""A program written against the first release. It must keep running unchanged: `python program.py FOLDER`."""
+"""A program written against the first release. It must keep running unchanged: `python program1.py FOLDER`."""
 
 import contextlib
 import copy
