@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MPLBACKEND := Agg
 
-.PHONY: demo test quick lint export check-export test-oldest test-newest constraints bench study docs
+.PHONY: demo test test-slow test-cuda quick lint export check-export test-oldest test-newest constraints bench study docs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -19,7 +19,15 @@ demo: .venv/with-nothing
 
 test: lint check-export
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest -n 2 --dist loadscope
+	$(BIN)/pytest -n 2 --dist loadscope -m "not cuda and not slow"
+
+test-slow: .venv/with-dev
+	$(BIN)/pytest -n 2 -m "slow and not cuda"
+
+# Without a GPU, the first import builds the pretend device, which the test processes then share.
+test-cuda: .venv/with-dev
+	if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then $(BIN)/pytest -m cuda; \
+	else export PYTHONPATH=tests; $(BIN)/python -c "import pretend_device" && $(BIN)/pytest -p pretend_device -n 2 -m cuda; fi
 
 quick: export
 	$(BIN)/ruff check .

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import gc
-import os
 import tempfile
 import time
 import warnings
@@ -18,11 +17,9 @@ from fastai.callback import tensorboard as stock
 from fastai.callback.progress import ProgressCallback
 from torch.utils.tensorboard import SummaryWriter
 
-from fastai_tbx._observe import fused
 from fastai_tbx.all import ActivationStats, ParameterStats, TensorBoardCallback, read_run
 
 EPOCHS, FEW = 2, 8
-WAYS = {"plain": "0", "fused": "1"}
 folder = tempfile.mkdtemp
 
 
@@ -91,29 +88,23 @@ def ours(**kwargs):
 def whole_fits(name, learn):
     "A bare fit runs before ours and after them, and the gap between the two is the noise."
     timed(learn, [], FEW)
-    for setting in WAYS.values():
-        os.environ["FASTAI_TBX_TRITON"] = setting
-        timed(learn, ours(), FEW)
-    before, fits = timed(learn, []), {}
-    for way, setting in WAYS.items():
-        os.environ["FASTAI_TBX_TRITON"] = setting
-        fits[way] = timed(learn, cb := ours()), cb.log_dir
+    timed(learn, ours(), FEW)
+    before, fit = timed(learn, []), timed(learn, cb := ours())
     after = timed(learn, [])
     step, seconds = (before.step + after.step) / 2, (before.seconds + after.seconds) / 2
     print(f"{name}: bare {before.seconds:.2f}, {after.seconds:.2f} s, step {step:.1f} ms, {after.megabytes:.0f} MB")
-    for way, (fit, log_dir) in fits.items():
-        steps = read_run(log_dir).scalars.query("tag == 'speed/data_wait' and step > 1").step
-        sampled = np.median([fit.train[index - 1] for index in steps]) - step
-        parts = [
-            f"whole fit {fit.seconds / seconds:.3f}x (+{fit.seconds - seconds:.2f} s)",
-            f"memory {fit.megabytes / after.megabytes - 1:+.1%}",
-            f"ordinary step {fit.step - step:+.2f} ms",
-            f"{len(steps)} sampled {sampled:+.0f} ms ({sampled / step:.2f} steps)",
-            f"first {fit.train[0] - after.train[0]:+.0f} ms",
-            f"validation batch {np.mean(fit.valid) - np.mean(after.valid):+.2f} ms",
-            f"outside batches {fit.outside_batches - after.outside_batches:+.0f} ms",
-        ]
-        print(f"  {way}:", ", ".join(parts))
+    steps = read_run(cb.log_dir).scalars.query("tag == 'speed/data_wait' and step > 1").step
+    sampled = np.median([fit.train[index - 1] for index in steps]) - step
+    parts = [
+        f"whole fit {fit.seconds / seconds:.3f}x (+{fit.seconds - seconds:.2f} s)",
+        f"memory {fit.megabytes / after.megabytes - 1:+.1%}",
+        f"ordinary step {fit.step - step:+.2f} ms",
+        f"{len(steps)} sampled {sampled:+.0f} ms ({sampled / step:.2f} steps)",
+        f"first {fit.train[0] - after.train[0]:+.0f} ms",
+        f"validation batch {np.mean(fit.valid) - np.mean(after.valid):+.2f} ms",
+        f"outside batches {fit.outside_batches - after.outside_batches:+.0f} ms",
+    ]
+    print("  ours:", ", ".join(parts))
     if name == "mlp":
         peer = timed(learn, stock.TensorBoardCallback(folder(), trace_model=False, log_preds=False))
         print(f"  stock's scalars: whole fit +{peer.seconds - seconds:.2f} s")
@@ -130,27 +121,16 @@ def every_step(learn, step):
         except Exception as error:
             torch.set_autocast_enabled("cuda", False)  # which fastai leaves on after an error
             return f"{peer} fails with {type(error).__name__}"
-        return f"{peer} {theirs:+.0f} ms ({', '.join(f'1/{theirs / ms:.1f}' for ms in mine)})"
+        return f"{peer} {theirs:+.0f} ms (1/{theirs / mine:.1f})"
 
     # A scaler skips its first steps, in which `add_histogram` would have nothing to do.
     for cb in learn.cbs.filter(lambda cb: hasattr(type(cb), "param_groups")):
         cb.kwargs["init_scale"] = 128.0
     mine = added(ours(trace_model=False, log_preds=False, every=1, probes=[ParameterStats()]))
-    print(f"  parameters at every step {mine:+.1f} ms;", beside([mine], "add_histogram", Histograms(), 2))
-    by_way = {}
-    for way, setting in WAYS.items():
-        os.environ["FASTAI_TBX_TRITON"] = setting
-        by_way[way] = added(ActivationStats(with_hist=True, strict=True))
-    shown = ", ".join(f"{way} {ms:+.1f} ms" for way, ms in by_way.items())
-    peer = beside(by_way.values(), "stock's", hook.ActivationStats(with_hist=True), 2)
-    print(f"  activations at every step: {shown}; {peer}", flush=True)
-
-
-def compile_time():
-    os.environ["FASTAI_TBX_TRITON"] = "1"
-    device, start = torch.ones(1, device="cuda").add_(1).device, time.perf_counter()
-    works = fused.switch.update(device)
-    print(f"Triton {'was ready' if works else 'FAILED'} after {time.perf_counter() - start:.1f} s")
+    print(f"  parameters at every step {mine:+.1f} ms;", beside(mine, "add_histogram", Histograms(), 2))
+    mine = added(ActivationStats(with_hist=True, strict=True))
+    peer = beside(mine, "stock's", hook.ActivationStats(with_hist=True), 2)
+    print(f"  activations at every step {mine:+.1f} ms; {peer}", flush=True)
 
 
 def main():
@@ -160,12 +140,10 @@ def main():
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     names = parser.parse_args().only
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    compile_time()
     for name in names:
         set_seed(0)
         learn = WORKLOADS[name]().remove_cb(ProgressCallback)
         learn.logger = noop
-        learn.model.cuda()
         every_step(learn, whole_fits(name, learn))
         del learn
         gc.collect()

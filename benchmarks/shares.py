@@ -13,7 +13,7 @@ from cases import kit
 from fastai.vision.all import resnet18
 from torch import nn
 
-from fastai_tbx._observe.reading import Reading
+from fastai_tbx._reading.reading import Reading
 from fastai_tbx.all import ItemLosses, TensorBoardCallback
 from fastai_tbx.probes._checks.data import DataChecks
 from fastai_tbx.probes._checks.setup import SetupChecks

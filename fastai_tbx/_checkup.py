@@ -6,83 +6,140 @@
 __all__ = ['checkup']
 
 # %% ../nbs/checkup.ipynb #31d088dd
-import copy
+import gc
+import io
 import os
 import threading
-from contextlib import redirect_stdout
+import warnings
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import torch
 from fastai.callback import core
-from fastai.callback.hook import HookCallback
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer
-from fastcore.basics import noop
 from fastcore.foundation import L
 
+from ._console import warn
 from ._events.folder import Folder
 from ._loop.shadow import LoopCallback
 from ._observe import compat, loaders
-from ._observe.copying import Copier
-from ._observe.twin import twin_of
-from ._rules.signals import Finding
+from ._observe.model import device_for_fit, has_sharded_weights, named_parameters
+from ._rules.examine import KINDS
+from ._rules.signals import Finding, Findings
+from ._twin.callbacks import cast_for
+from ._twin.generators import kept_random
+from ._twin.own_loaders import rehearsal_loader
+from ._twin.twin import Twin, twin_of
 from .callback import TensorBoardCallback
 from .probe import Probe
 from .probes.doctor import Doctor
 
 # %% ../nbs/checkup.ipynb #bf33f8dd
-_SHAPING = {"before_batch", "after_pred", "after_loss"}
-_PREPARING = {"before_fit", "before_epoch", "before_train", "before_validate"}
+class _Autocast:
+    "The state of autocast in this thread."
 
+    def __init__(self, learn: Learner) -> None:
+        kinds = {"cpu", "cuda", device_for_fit(learn).type}
+        self.modes = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
+        self.caches = torch.is_autocast_cache_enabled()
+        self.depth = torch.autocast_increment_nesting() - 1
+        torch.autocast_decrement_nesting()
 
-def _callbacks(learn: Learner, copier: Copier) -> list[Any]:
-    "Copies of the callbacks that shape a batch, deaf to the events in which callbacks report and save."
-    copies = []
-    for cb in learn.cbs:
-        shapes = isinstance(cb, core.TrainEvalCallback) or any(hasattr(type(cb), e) or e in vars(cb) for e in _SHAPING)
-        reports = isinstance(cb, LoopCallback | HookCallback) or getattr(cb, "remove_on_fetch", False)
-        if shapes and not reports:
-            copies.append(copied := copier.instance(cb))
-            events = {name for name in vars(core.event) if name.startswith(("before_", "after_"))}
-            vars(copied).update(dict.fromkeys(events - _SHAPING - _PREPARING, noop))
-    return copies
+    def restore(self) -> None:
+        for kind, (enabled, dtype) in self.modes.items():
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(self.caches)
+        for _ in range(torch.autocast_increment_nesting() - self.depth):
+            torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()
+
+# %% ../nbs/checkup.ipynb #406d9dfb
+_ITEMS = 2048, 512  # of training, and of validation
+_FORWARDS = 3  # the reading may need that many
+_UNCHECKED = "So checkup has checked nothing. A fit runs the same checks."
 
 
 class _Rehearsal(Probe):
-    "Lets three training batches through the model, and no step through the optimizer."
+    "Lets the first training batches through the model, and no step through the optimizer."
+
+    def __init__(self, autocast: _Autocast) -> None:
+        super().__init__(strict=True)
+        self.autocast_before = autocast
 
     def watch(self) -> None:
-        if not self.this_fit.training or self.this_fit.index >= 3:
+        if not self.this_fit.training or self.this_fit.index >= _FORWARDS:
             self.learn.pred = None
             raise core.CancelBatchException
 
     def before_step(self) -> None:
         raise core.CancelStepException
 
-# %% ../nbs/checkup.ipynb #406d9dfb
-def checkup(learn: Learner) -> list[Finding]:
-    "What is wrong with the set-up, model and data of `learn`, which is left exactly as it was."
+    def after_batch(self) -> None:
+        self.autocast_before.restore()
+
+
+def _prepare(learn: Learner, twin: Twin, callbacks: list[Any]) -> Learner:
+    "The twin's learner, ready for a short fit of its own."
+    view, dls = twin.learn, twin.learn.dls
+    groups = (Optimizer(learn.splitter(learn.model), []) if learn.opt is None else learn.opt).param_lists
+    names, own = {id(p): name for name, p in named_parameters(learn.model).items()}, named_parameters(view.model)
+    twins = [[own[names[id(p)]] if id(p) in names else twin.copier.copy(p) for p in group] for group in groups]
+    view.opt = Optimizer(twins, [], lr=0.0)
+    view.opt.frozen_idx = getattr(learn.opt, "frozen_idx", 0)
+    if hasattr(dls, "n_inp"):  # which a part of a dataset may not know
+        dls.n_inp = dls.n_inp
+    dls.loaders = [rehearsal_loader(dls, *split) for split in enumerate(_ITEMS)]
+    vars(view).pop(compat.WITH_EVENTS, None)
+    view.cbs, view.lock = L(), threading.Lock()
+    return view.add_cbs(callbacks)
+
+
+def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
+    "Leave the findings with `doctor`, and return the warnings."
+    folder, autocast = Folder(f"memory://checkup/{os.urandom(8).hex()}"), _Autocast(learn)
+    ours = [TensorBoardCallback(folder.log_dir, False, False, probes=[doctor], strict=strict), _Rehearsal(autocast)]
+    theirs = [cb for cb in learn.cbs if not isinstance(cb, LoopCallback)]
+    with ExitStack() as stack:
+        stack.callback(autocast.restore)
+        stack.callback(lambda: folder.fs.exists(folder.path) and folder.fs.rm(folder.path, recursive=True))
+        stack.enter_context(kept_random(learn, *theirs))
+        twin = stack.enter_context(twin_of(learn, reads=True, autocast=False))
+        caught = stack.enter_context(warnings.catch_warnings(record=True, action="always"))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        cast = cast_for(learn, theirs, twin.copier)
+        if cast.refused:
+            return [f"{', '.join(cast.refused)} shapes the batches, but would also log or save them. {_UNCHECKED}"]
+        try:
+            _prepare(learn, twin, cast.copies).fit(1, cbs=ours)
+        except Exception as error:
+            if strict or not cast.partial:  # a fit would raise it too
+                raise
+            doctor.findings = Findings(lacking=KINDS)
+            left_out = f"Without the parts of {', '.join(cast.partial)} that could log or save"
+            return [f"{left_out}, the learner raised {type(error).__name__}: {error}. {_UNCHECKED}"]
+    return [str(warning.message) for warning in caught or () if Path(__file__).parent in Path(warning.filename).parents]
+
+# %% ../nbs/checkup.ipynb #13e0f012
+def checkup(learn: Learner, *, strict: bool = False) -> list[Finding]:
+    """What is wrong with the set-up, model and data of `learn`, which is left exactly as it was.
+
+    Args:
+        learn: A learner, trained or not. An error that a fit of it would raise is raised here too.
+        strict: Raise a check's errors. Otherwise one is a warning, and leaves its kind unchecked.
+    """
     if any(map(loaders.is_stream, learn.dls.loaders[:2])):
         raise ValueError("checkup reads items, which could use up this learner's stream. A fit runs the same checks.")
     doctors = [p for cb in learn.cbs for p in (cb, *vars(cb).get("probes", ())) if isinstance(p, Doctor)]
-    doctor, folder = (
-        Doctor(ignore=doctors[-1].ignore if doctors else ()),
-        Folder(f"memory://checkup/{os.urandom(8).hex()}"),
-    )
-    with twin_of(learn) as twin, torch.enable_grad(), redirect_stdout(None):
-        view = twin.learn
-        groups = twin.copier.copy([*map(list, learn.opt.param_lists)]) if learn.opt else learn.splitter(view.model)
-        view.opt = Optimizer(groups, [], lr=0.0)
-        view.opt.frozen_idx = getattr(learn.opt, "frozen_idx", 0)
-        view.dls = copy.copy(learn.dls)
-        view.dls.loaders = [loaders.rehearsal_loader(learn, *split) for split in ((0, 2048), (1, 512))]
-        vars(view).pop(compat.WITH_EVENTS, None)
-        view.cbs, view.lock = L(), threading.Lock()
-        view.add_cbs(_callbacks(learn, twin.copier))
-        try:
-            view.fit(
-                1, cbs=[TensorBoardCallback(folder.log_dir, False, False, probes=[doctor], strict=True), _Rehearsal()]
-            )
-        finally:
-            folder.fs.rm(folder.path, recursive=True)
+    doctor = Doctor(ignore=doctors[-1].ignore if doctors else ())
+    doctor.findings = Findings(lacking=KINDS)
+    if has_sharded_weights(learn):
+        warn("This model's weights are sharded, so checkup cannot run it, and has checked nothing.")
+        return doctor.findings
+    for message in _rehearse(learn, doctor, strict or any(other.strict for other in doctors)):
+        warn(*message.splitlines())
+    gc.collect()  # the twin's gradients, which a fit will need the room for
     return doctor.findings

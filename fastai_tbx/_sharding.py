@@ -10,7 +10,6 @@ import hashlib
 import math
 import pickle
 import time
-import warnings
 from itertools import chain
 from typing import Any
 
@@ -22,9 +21,10 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.basics import chunked
 from torch.utils import data
 
+from ._console import warn
 from ._loop import ranks
 from ._observe.tensors import map_tensors, plain
-from ._observe.twin import kept_random
+from ._twin.generators import kept_random
 
 # %% ../nbs/sharding.ipynb #252da286
 PATIENCE = 10.0  # seconds
@@ -43,10 +43,9 @@ def all_arrive() -> bool:
         return True
     while (arrived := store.add("arrivals", 0)) < full:
         store.compare_set("arrivals", str(arrived), str(full))
-    warnings.warn(
+    warn(
         f"Not every rank called get_preds within {PATIENCE:g} s, so rank {ranks.rank()} predicts alone. "
-        "To skip this wait, call it on all ranks, or after distrib_ctx.",
-        stacklevel=2,
+        "To skip this wait, call it on all ranks, or after distrib_ctx."
     )
     return False
 

@@ -16,6 +16,7 @@ import tempfile
 import threading
 from urllib.parse import urlsplit
 
+from ._console import say
 from ._events.folder import Folder, LogDir
 
 # %% ../nbs/viewer.ipynb #9aca21c8
@@ -43,7 +44,7 @@ def serve(log_dir: LogDir, port: int | None = None) -> None:
     board = program.TensorBoard(plugins=default.get_plugins())
     flags = [f"--logdir={folder.log_dir}", "--host=127.0.0.1", f"--samples_per_plugin={_SAMPLES}"]
     board.configure(["tensorboard", *flags, *([] if port is None else [f"--port={port}"])])
-    print(f"TensorBoard is at {board.launch()}#fastai (Ctrl-C stops it)", flush=True)
+    say(f"TensorBoard is at {board.launch()}#fastai (Ctrl-C stops it)")
     while True:  # on Windows, a wait with no end cannot be interrupted
         threading.Event().wait(1)
 
@@ -89,7 +90,7 @@ def show(log_dir: str, height: int) -> None:
     "Show TensorBoard in the cell; outside a notebook, print its address."
     address = start(log_dir)
     if not in_notebook():
-        print(f"TensorBoard is at {address}")
+        say(f"TensorBoard is at {address}")
     elif "google.colab" in sys.modules or "TENSORBOARD_PROXY_URL" in os.environ:
         from tensorboard import notebook  # which knows the way through those hosts' proxies
 

@@ -136,9 +136,11 @@ class TensorBoardCallback(Member):
     def _members(self, beside: list[Any]) -> list[Any]:
         "A probe on the learner takes the place of the default one of its class."
         probes = [p for p in self.probes if p not in beside and (p in self._given or not _has_kind(beside, p))]
-        checks = self._checks if any(isinstance(probe, Doctor) for probe in (*probes, *beside)) else []
-        self._lineage.quiet = self.quiet
-        self._closing.doctor = next((probe for probe in (*probes, *beside) if isinstance(probe, Doctor)), None)
+        doctor = next((probe for probe in (*probes, *beside) if isinstance(probe, Doctor)), None)
+        checks = self._checks if doctor else []
+        for check in checks:
+            check.strict = bool(doctor and doctor.strict)
+        self._lineage.quiet, self._closing.doctor = self.quiet, doctor
         return [self._lineage, self._scalars, self, *checks, *probes, *([] if self.quiet else [self._closing])]
 
     def _around(self, part: Part) -> AbstractContextManager[Any]:

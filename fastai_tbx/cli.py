@@ -20,12 +20,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ._console import printable, say, warn
+
 # %% ../nbs/cli.ipynb #3ea26283
 def _report(args: argparse.Namespace) -> int:
     from fastai_tbx.report import Report
 
     file = Report(args.path, best=dict(args.best)).save(args.output)
-    print(f"The report is at {file.resolve().as_uri()}")
+    say(f"The report is at {file.resolve().as_uri()}")
     return 0
 
 
@@ -42,17 +44,12 @@ def _demo(args: argparse.Namespace) -> int:
     log_dir = train(args.log_dir, args.text, args.sick).log_dir
     program = Path(sys.executable).with_name("fastai-tbx")  # after `make demo` it is not on the PATH
     command = [str(program) if program.exists() else program.name, "view", str(log_dir)]
-    print(f"\nTo explore the run in TensorBoard:\n  {shlex.join(command)}")
+    say("", "To explore the run in TensorBoard:", f"  {shlex.join(command)}")
     output = log_dir / "report.html" if isinstance(log_dir, Path) else "report.html"
     _report(argparse.Namespace(path=log_dir, best=[], output=output))
     return _view(argparse.Namespace(path=log_dir, port=None)) if args.serve else 0
 
 # %% ../nbs/cli.ipynb #66bf743d
-def _printable(text: str) -> str:
-    "`text` with its control characters spelled out, so that a name cannot steer the terminal."
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def _doctor(args: argparse.Namespace) -> int:
     from fastai_tbx.diagnosis import _examine
     from fastai_tbx.runs import read_run
@@ -62,18 +59,17 @@ def _doctor(args: argparse.Namespace) -> int:
     for fault in faults:
         if run.scalars.empty:  # "No findings" would pass for a clean bill of health
             raise ValueError(fault.message)
-        warnings.warn(fault.message, stacklevel=1)
+        warn(fault.message)
     findings = _examine(run)
     if not findings and "nonfinite" in findings.lacking:
-        some = ", ".join(map(_printable, run.scalars.tag.unique()[:8])) or "none"
+        some = ", ".join(map(printable, run.scalars.tag.unique()[:8])) or "none"
         raise ValueError(f"There is no loss that we know in {run.log_dir}, so nothing was checked. Its scalars: {some}")
     if args.json:
         coverage = {"checked": findings.checked, "lacked_data": findings.lacking, "ignored": findings.ignored}
-        print(json.dumps({"findings": [asdict(finding) for finding in findings], **coverage}, indent=2))
+        say(*json.dumps({"findings": [asdict(finding) for finding in findings], **coverage}, indent=2).splitlines())
     else:
         report = "\n\n".join(map(str, findings)) or "No findings."
-        print(*map(_printable, report.split("\n")), sep="\n")
-        print("", *findings.coverage(), sep="\n")
+        say(*report.splitlines(), "", *findings.coverage())
     return int(bool(findings))
 
 # %% ../nbs/cli.ipynb #ae22dc8b
@@ -82,7 +78,7 @@ def _cell(value: Any, for_csv: bool) -> str:
         return f"{value:.{7 if for_csv else 4}g}" if math.isfinite(value) or not for_csv else _cell(str(value), True)
     if isinstance(value, str) and for_csv:  # a spreadsheet would run a cell that starts like a formula
         return "'" + value if value.lstrip().startswith(tuple("=+-@")) or value.startswith(tuple("\t\r")) else value
-    return _printable(str(value))
+    return printable(str(value))
 
 
 def _print_table(cells: list[list[str]]) -> None:
@@ -94,7 +90,8 @@ def _print_table(cells: list[list[str]]) -> None:
     names, *columns = ([_shortened(cell, longest) for cell in column] for column in cells)
     table = pd.DataFrame([column[1:] for column in columns], [column[0] for column in columns], names[1:]).T
     with pd.option_context("display.unicode.east_asian_width", True):
-        print(table.rename_axis(columns=names[0]).to_string(line_width=width - 3))  # pandas adds a backslash
+        text = table.rename_axis(columns=names[0]).to_string(line_width=width - 3)  # pandas adds a backslash
+    say(*text.splitlines())
 
 
 def _shortened(text: str, length: int) -> str:
@@ -177,16 +174,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"fastai-tbx: warning: {message}", file=sys.stderr)
-            return int(args.action(args))
+            warnings.showwarning = lambda message, *_: say(f"fastai-tbx: warning: {message}", stderr=True)
+            status = int(args.action(args))
+        sys.stdout.flush()  # `say` does not raise
+        return status
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (OSError, ValueError) as error:
-        print(f"fastai-tbx: error: {error}", file=sys.stderr)
+        say(f"fastai-tbx: error: {error}", stderr=True)
         return 2
     except Exception as error:  # a store's errors are of its own kinds, and a traceback's status 1 means "findings"
-        print(f"fastai-tbx: error: {type(error).__name__}: {error}", file=sys.stderr)
+        say(f"fastai-tbx: error: {type(error).__name__}: {error}", stderr=True)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -20,15 +20,16 @@ from ._loop import ranks
 from ._loop.progress import Part
 from ._loop.shadow import LoopCallback, loop_of
 from ._observe import compat, loaders
+from ._observe.kinds import DISTRIBUTED_TRAINER
 from ._observe.model import find_cb, without_ddp
-from ._observe.twin import twin_of
 from ._sharding import from_all, shard
+from ._twin.twin import twin_of
 
 # %% ../nbs/distributed.ipynb #c7c9a7a2
 def _trainer(learn: Learner) -> Any:
     "The learner's `DistributedTrainer`, if there is more than one process."
     several = ranks.in_group() and dist.get_world_size() > 1
-    return next((cb for cb in learn.cbs if several and compat.is_distributed_trainer(cb)), None)
+    return find_cb(learn, DISTRIBUTED_TRAINER) if several else None
 
 
 def _unwrap(learn: Learner) -> None:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from ._console import warn
 from ._directions import checked
 from ._events.folder import Folder, LogDir
 from ._page.render import document, fragment
@@ -26,7 +27,7 @@ def _page(folder: Folder, names: Collection[str], best: Mapping[str, str]) -> tu
         runs = _read_each(folder, names, with_histograms=False)
     notes = [str(fault.message).replace(f"{folder.path}/", "") for fault in faults if fault.category is UserWarning]
     for fault in faults:
-        warnings.warn(fault.message, stacklevel=3)
+        warn(fault.message)
     named = {title if name == "." and title not in runs else name: run for name, run in runs.items()}
     return title, fragment(title, named, best, notes)
 

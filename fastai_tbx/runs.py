@@ -12,7 +12,6 @@ import os
 import posixpath
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import Any
 import pandas as pd
 from numpy.typing import NDArray
 
+from ._console import warn
 from ._directions import best_index
 from ._events import tags
 from ._events.facts import Suspects, from_format_1
@@ -188,7 +188,7 @@ def _read_each(folder: Folder, names: Iterable[str], with_histograms: bool = Tru
     if not runs:
         raise next(iter(errors.values()))
     for name, cause in errors.items():
-        warnings.warn(f"The run {name!r} is left out: {cause}", stacklevel=3)
+        warn(f"The run {name!r} is left out: {cause}")
     return runs
 
 

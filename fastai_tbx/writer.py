@@ -9,7 +9,6 @@ __all__ = ['SyncWriter']
 import functools
 import math
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +20,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
+from ._console import warn
 from ._events import summaries
 from ._events.embeddings import CONFIG, embedding_files
 from ._events.event_file import EventFile
@@ -120,7 +120,7 @@ class SyncWriter(SummaryWriter):
     def _report(self, tag: str, problem: str) -> None:
         if (tag, problem) not in self._reported:
             self._reported.add((tag, problem))
-            warnings.warn(f"{tag!r} {problem}", stacklevel=3)
+            warn(f"{tag!r} {problem}")
 
     def _write(
         self,

@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the test processes share the cores
@@ -8,6 +9,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fastai_tbx import _console
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers", "rank_scenarios")
@@ -15,7 +18,18 @@ pytest.register_assert_rewrite("helpers", "rank_scenarios")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device; see make test-cuda")
+    if item.get_closest_marker("real_gpu") and "pretend_device" in sys.modules:
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def forbidden_warnings(monkeypatch):
+    "Our warnings cannot raise, so one that a test has made an error fails it from here, unless it takes them away."
+    said, show = [], _console._instead_of_raising
+    monkeypatch.setattr(_console, "_instead_of_raising", lambda *lines: (said.append(lines), show(*lines)))
+    yield said
+    assert not said
 
 
 @pytest.fixture
@@ -34,8 +48,8 @@ def learn(tmp_path):
 
 @pytest.fixture
 def as_on_a_device(monkeypatch):
-    "CPU tensors take the code path of a device without Triton."
-    monkeypatch.setattr("fastai_tbx._observe.reductions.HOST", None)
+    "CPU tensors take the code path of a device."
+    monkeypatch.setattr("fastai_tbx._stats.reductions.HOST", None)
 
 
 @pytest.fixture(params=["as on the host", "as on a device"])

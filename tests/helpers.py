@@ -137,9 +137,9 @@ def digits(make_model=mlp, n=48, scale=1 / 16, **kwargs):
 
 
 def on_gpu(learn):
+    "As a user has it: the loaders are on the device, and the model is on the CPU until fastai moves it."
     if hasattr(learn.dls.train, "to"):
         learn.dls.to(torch.device("cuda"))
-    learn.model.cuda()
     return learn
 
 

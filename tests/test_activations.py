@@ -7,7 +7,7 @@ from helpers import At, Board, CpuAmp, bare, board, digits, tensor_learner
 from torch import nn
 from zoo import ZOO
 
-from fastai_tbx._observe.stats import MAX_CHARTED
+from fastai_tbx._stats.pool import MAX_CHARTED
 from fastai_tbx.all import ActivationStats
 
 pytestmark = pytest.mark.quick

@@ -53,7 +53,7 @@ def twice_squashed():
 
 def test_a_mistake_is_printed_once_with_the_first_batch_and_all_three_agree(run, capsys):
     learn, printed, cb = digits(twice_squashed), [], board(run)
-    early = checkup(learn)
+    early = checkup(learn, strict=True)
     learn.fine_tune(1, cbs=[cb, At("after_batch", 1, lambda _: printed.append(capsys.readouterr().out))])
     assert printed[0].count("output_mismatch (Softmax (4), since step 1): The model ends in Softmax (4)") == 1
     assert "output_mismatch (" not in capsys.readouterr().out and Board(run).steps("diagnosis")[0] == 1
@@ -75,7 +75,7 @@ def test_ignore_silences_a_kind_everywhere_and_the_message_tells_how(run, capsys
     assert 'Doctor(ignore=["output_mismatch"])' in checkup(digits(twice_squashed))[0].advice
     learn = digits(twice_squashed, cbs=[board(run), Doctor(ignore=["output_mismatch"])])
     learn.fit(1)
-    assert diagnose(run) == checkup(learn) == [] and "fastai_tbx found" not in capsys.readouterr().out
+    assert diagnose(run) == checkup(learn, strict=True) == [] and "fastai_tbx found" not in capsys.readouterr().out
     assert "Ignored, as asked: output_mismatch." in diagnose(run).coverage()
     with pytest.raises(ValueError, match="nearest are 'leakage'"):
         Doctor(ignore=["leak"])
@@ -85,7 +85,7 @@ def test_ignore_silences_a_kind_everywhere_and_the_message_tells_how(run, capsys
 def test_a_fit_after_checkup_is_the_same_and_a_sound_learner_passes(name, tmp_path):
     def fit(check):
         learn = ZOO[name](tmp_path)
-        attributes, findings = set(vars(learn)), checkup(learn) if check else []
+        attributes, findings = set(vars(learn)), checkup(learn, strict=True) if check else []
         assert set(vars(learn)) == attributes and learn.opt is None
         learn.fit(1)
         return fingerprint(learn), findings
@@ -106,7 +106,7 @@ def test_checkup_lets_no_callback_count_report_or_save(tmp_path):
 
     learn = digits(path=tmp_path, cbs=[Counting(), CSVLogger(), SaveModelCallback(), board(tmp_path / "run")])
     learn.create_opt()
-    findings = checkup(learn)
+    findings = checkup(learn, strict=True)
     assert {"output_mismatch", "batch_mixing", "leakage"} <= set(findings.checked) and "overfitting" in findings.lacking
     assert learn.counting.batches == 0 and not list(tmp_path.iterdir())
     assert all(p.grad is None for p in learn.model.parameters()) and learn.opt.hypers[0]["lr"] == 1e-3
@@ -117,10 +117,10 @@ def test_checkup_refuses_a_stream():
         checkup(Learner(DataLoaders(iter([]), []), mlp(), nn.MSELoss()))
 
 
-def test_a_model_that_needs_whole_batches_is_not_blamed_and_the_gap_is_told(run):
+def test_a_model_that_needs_whole_batches_is_checked_and_not_blamed(run):
     learn = digits(lambda: nn.Sequential(nn.Flatten(0), nn.Unflatten(0, (8, 64)), mlp()))
     learn.fit(1, cbs=TensorBoardCallback(run, strict=True))
-    assert diagnose(run) == [] and "batch_mixing" in diagnose(run).lacking
+    assert diagnose(run) == [] and "batch_mixing" in diagnose(run).checked
 
 
 def test_the_sketches_are_bounded():

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from fastai.basics import Learner, TensorImage, TfmdLists, Transform
+from fastai.basics import Learner, TensorImage, TfmdDL, TfmdLists, Transform
 from fastai.callback import schedule
-from fastai.distributed import DistributedDL, DistributedTrainer
+from fastai.distributed import DistributedDL
 from fastai.learner import SkipToEpoch
 from helpers import digits
 from torch import nn
@@ -86,14 +86,14 @@ CHECKS = {
     "HOOKS": lambda: hook_tables() == compat.HOOKS,
     "uncompiled": lambda: compat.uncompiled(torch.compile(under, backend="eager")) is under,
     "result_shape": lambda: compat.result_shape(NORM.weight.expand(2, 3).grad_fn) == [2, 3],
-    "saved_result": lambda: compat.saved_result(NORM.bias.sigmoid().grad_fn) == 0.5,
+    "version": lambda: compat.version(torch.ones(2).zero_()) == compat.version(torch.ones(2)) + 1,
     "is_enabled": lambda: [compat.is_enabled(torch.autocast("cpu", enabled=on)) for on in (True, False)] == [1, 0],
     "OperatorMode": lambda: written_by(lambda: ONE.neg().abs_()) == [("aten", []), ("aten", [[[-1]]])],
     "WITH_EVENTS": lambda: "event_type" in inspect.signature(getattr(Learner, compat.WITH_EVENTS)).parameters,
     "BROADCAST": lambda: "rank" in inspect.signature(getattr(DistributedDL, compat.BROADCAST)).parameters,
     "BATCH_EVENTS": lambda: {"after_pred", "after_epoch"} & compat.BATCH_EVENTS == {"after_pred"},
     "start_epoch": lambda: compat.start_epoch(SkipToEpoch(3)) == 3,
-    "is_distributed_trainer": lambda: compat.is_distributed_trainer(object.__new__(DistributedTrainer)),
+    "teach_types": lambda: compat.teach_types(dl := TfmdDL([None]), int, 7) or (dl.n_inp, dl.decode(1)) == (7, 1),
     "knows_its_types": lambda: (dl := digits().dls.train).n_inp and compat.knows_its_types(dl),
     "epoch_order": lambda: list(dl := digits().dls.valid) and compat.epoch_order(dl) == list(range(16)),
     "as_validation": lambda: list(compat.as_validation(TfmdLists([5, 6], OnValidation(), split_idx=0), [1])) == [-6],

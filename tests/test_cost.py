@@ -45,7 +45,7 @@ def transfers(learn, monkeypatch, *cbs):
         return method
 
     with monkeypatch.context() as patch:
-        patch.setattr("fastai_tbx._observe.reductions.HOST", None)  # so that the host takes no short cut
+        patch.setattr("fastai_tbx._stats.reductions.HOST", None)  # so that the host takes no short cut
         for name in READOUTS:
             patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
         learn.fit(
@@ -55,7 +55,7 @@ def transfers(learn, monkeypatch, *cbs):
 
 
 @pytest.mark.parametrize("name, half", [("plain_torch", False), ("plain_torch", True), ("text_cls", False)])
-def test_without_cuda_a_step_reads_its_loss_and_a_sampled_one_also_the_forward_and_the_rest(
+def test_without_cuda_a_step_reads_its_loss_and_a_sampled_one_also_all_the_rest_at_once(
     name, half, tmp_path, run, monkeypatch
 ):
     def count(*cbs):
@@ -65,7 +65,7 @@ def test_without_cuda_a_step_reads_its_loss_and_a_sampled_one_also_the_forward_a
         return transfers(learn, monkeypatch, *cbs, *[CpuAmp(init_scale=4.0)] * half)
 
     without, ours = count(), count(board(run, every=5))
-    assert [ours[step] - without[step] for step in (2, 3, 5, 6, 7)] == [1, 1, 1, 3, 1]
+    assert [ours[step] - without[step] for step in (2, 3, 5, 6, 7)] == [1, 1, 1, 2, 1]
 
 
 def test_all_probes_fetch_in_one_transfer(run, monkeypatch):

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: true half precision, cuDNN, CUDA graphs, NCCL, and waits for the device."""
+"""The path through CUDA: half precision, generators and waits, and on a real GPU cuDNN, CUDA graphs and NCCL too."""
 
 import os
 import subprocess
@@ -17,7 +17,6 @@ from torch import nn
 from torchvision.models import resnet18
 from zoo import ZOO
 
-from fastai_tbx._observe import fused
 from fastai_tbx.all import ActivationStats, NonFiniteWatch, ParameterStats, TrainSetMetrics, checkup, export_graph
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:NaN or Inf")]
@@ -31,13 +30,6 @@ def repeatable():
     yield
     torch.use_deterministic_algorithms(False)
     torch.clear_autocast_cache()
-    fused.switch.on = False
-
-
-@pytest.fixture(params=["plain", "fused"])
-def way(request, monkeypatch):
-    monkeypatch.setenv("FASTAI_TBX_TRITON", str(int(request.param == "fused")))
-    return request.param
 
 
 def assert_untouched(build, run, *extra):
@@ -61,7 +53,7 @@ def assert_untouched(build, run, *extra):
 
 @pytest.mark.parametrize("mode", PRECISIONS)
 @pytest.mark.parametrize("name", ZOO)
-def test_the_defaults_change_nothing_and_log_everything(name, mode, way, tmp_path, run):
+def test_the_defaults_change_nothing_and_log_everything(name, mode, tmp_path, run):
     assert_untouched(lambda: MODES[mode](on_gpu(ZOO[name](tmp_path))), run)
 
 
@@ -111,8 +103,11 @@ SPECIAL = {
 }
 
 
-@pytest.mark.parametrize("name", SPECIAL)
-def test_cudnn_compile_and_fused_optimizers(name, way, run):
+COMPILED = [pytest.param(name, marks=pytest.mark.real_gpu) for name in ("inductor", "cuda_graphs")]
+
+
+@pytest.mark.parametrize("name", [*sorted(SPECIAL.keys() - {"inductor", "cuda_graphs"}), *COMPILED])
+def test_cudnn_compile_and_fused_optimizers(name, run):
     assert_untouched(SPECIAL[name], run, TrainSetMetrics())
 
 
@@ -159,13 +154,13 @@ def test_the_origin_of_a_nan(fault, mode, stop, run):
 
 
 @pytest.mark.parametrize("mode", PRECISIONS)
-def test_the_values_of_activations(mode, way):
+def test_the_values_of_activations(mode):
     learn, outputs = MODES[mode](on_noise(resnet18(num_classes=2), 3, 64, 64)), []
     learn.model.layer1[0].bn1.register_forward_hook(lambda m, args, out: outputs.append(out.detach().double().cpu()))
     learn.fit(1, cbs=(stats := ActivationStats(True, "layer1.0.bn1", strict=True)))
     x, row = outputs[0], stats.to_frame().iloc[0][["mean", "std", "min", "max", "near_zero"]]
     expected = [x.mean(), x.std(), x.min(), x.max(), (x.abs() <= 0.05).double().mean()]
-    assert np.allclose(row.astype(float), expected, rtol=1e-5, atol=1e-6) and fused.switch.on == (way == "fused")
+    assert np.allclose(row.astype(float), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_the_exported_graph_is_in_half_precision(tmp_path, run):
@@ -217,13 +212,14 @@ def waits(learn, *cbs):
 
 @pytest.mark.parametrize("mode", PRECISIONS)
 @pytest.mark.parametrize("name", ["vision_cls", "segmentation", "language_model", "tabular"])
-def test_no_batch_has_a_hidden_wait(name, mode, way, tmp_path, run):
+def test_no_batch_has_a_hidden_wait(name, mode, tmp_path, run):
     "torch does not count the wait for a `Transfer`, so nothing at all may be added, on a sampled step either."
     without, ours = (waits(MODES[mode](on_gpu(ZOO[name](tmp_path))), *cbs) for cbs in ([], [board(run, every=2)]))
     assert all(without.values())
     assert {batch: ours[batch] - without[batch] for batch in ours if ours[batch].total() > without[batch].total()} == {}
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("backend, size", [("nccl", 1), ("gloo", 2)])
 def test_ranks_with_sync_batch_norm(backend, size, tmp_path):
     "NCCL refuses two ranks on one card, and gloo lets them share it."

@@ -1,11 +1,11 @@
-"""The code that a GPU without Triton runs: counted on meta tensors, and checked on the CPU."""
+"""The code that a GPU runs: counted on meta tensors, and checked on the CPU."""
 
 import math
 
 import numpy as np
 import pytest
 import torch
-from helpers import At, Board, board, digits, fingerprint
+from helpers import At, Board, board, digits
 from hypothesis import given
 from hypothesis import strategies as st
 from test_stats import DTYPES, VALUES
@@ -14,11 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import resnet50
 from zoo import ZOO
 
-from fastai_tbx._observe import layers, together
-from fastai_tbx._observe.stats import NeedsCare, Pool, fetch
+from fastai_tbx._observe import budget, layers
 from fastai_tbx._observe.tensors import tensors
-from fastai_tbx._observe.together import Snapshot, Together
-from fastai_tbx._observe.transfer import to_host
+from fastai_tbx._stats import together
+from fastai_tbx._stats.pool import Pool, fetch
+from fastai_tbx._stats.together import Snapshot, Together
+from fastai_tbx._stats.transfer import to_host
 from fastai_tbx.all import ActivationStats
 
 aten = torch.ops.aten
@@ -62,16 +63,18 @@ def test_the_operations_and_bytes_for_a_resnet50s_activations(resnet):
     for hook in hooks:
         hook.remove()
     counts = [count_activation(x, 1) for x in outputs]
-    assert len(counts) == 156 and max(counted.operations for counted in counts) <= 8
+    pieces = [math.ceil(x.nbytes / budget.SCRATCH) for x in outputs]
+    assert len(counts) == 156 and [counted.operations for counted in counts] == [4 + 2 * n for n in pieces]
+    assert max(counted.largest for counted in counts) <= 1.1 * budget.SCRATCH  # a piece has whole rows
     # Six passes. The samples and the results for each unit are under a hundredth of a pass.
-    assert round(sum(counted.moved for counted in counts) / sum(x.nbytes for x in outputs), 2) <= 6
+    assert 6 < sum(counted.moved for counted in counts) / sum(x.nbytes for x in outputs) <= 6.01
 
 
 def test_a_language_models_logits_are_not_copied_whole():
     logits = torch.empty(8, 512, 50257, dtype=torch.bfloat16, device="meta")
     with Counting() as padded:
         Pool(True, True, quick=True).add(logits, 2, torch.empty(8, 512, 1, dtype=torch.bool, device="meta"))
-    assert max(count_activation(logits, 2).largest, padded.largest) <= logits.nbytes / 4
+    assert max(count_activation(logits, 2).largest, padded.largest) <= budget.SCRATCH
 
 
 def test_the_operations_for_all_of_a_resnet50s_parameters(resnet):
@@ -79,7 +82,7 @@ def test_the_operations_for_all_of_a_resnet50s_parameters(resnet):
     with Counting() as counted:
         snapshot = Snapshot(named)
         Together(named, named), Together(named, named), snapshot.changes()  # the gradients, and then the weights
-    assert counted.operations <= 150
+    assert counted.operations <= 500 and counted.largest <= budget.SCRATCH / 3
 
 
 def assert_alike(found, expected, names="count nonfinite min max near_zero dead"):
@@ -94,12 +97,20 @@ def assert_alike(found, expected, names="count nonfinite min max near_zero dead"
 def test_the_quick_way_is_exact_or_says_that_it_is_not(seed, dtype, scale, offset):
     x = ((torch.randn(6, 5, 40, generator=torch.Generator().manual_seed(seed)) + offset) * scale).to(dtype)
     x[:, 2] *= seed % 2
-    try:
-        [found] = fetch([Pool(True, True, quick=True).add(x, 1)])
-    except NeedsCare:
+    [found], [expected] = (fetch([Pool(True, True, quick=quick).add(x, 1)]) for quick in (True, False))
+    if found.estimated:  # from a sample, which here has every value
         assert scale not in (0.05, 1) or offset == 1e3
+        assert_alike(found, expected, "count nonfinite min max near_zero")
     else:
-        assert_alike(found, fetch([Pool(True, True).add(x, 1)])[0])
+        assert_alike(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_the_quick_way_counts_the_values_on_either_side_of_near_zero(dtype):
+    x = torch.full((2, 1), 0.05, dtype=dtype)
+    x = torch.cat([x.nextafter(x * 0), x, x.nextafter(x * 2), x * 9], 1) * torch.tensor([[1], [-1]])
+    [found], [expected] = (fetch([Pool(near_zero=True, quick=quick).add(x, 1)]) for quick in (True, False))
+    assert found.near_zero == expected.near_zero in (0.25, 0.5)
 
 
 @given(st.lists(VALUES, min_size=1, max_size=4), st.integers(0, 30_000))
@@ -107,25 +118,32 @@ def test_tensors_together_are_described_as_each_alone(parts, size):
     named = {"long": torch.arange(float(size)).sin(), **{str(i): torch.tensor(part) for i, part in enumerate(parts)}}
     named["channels last"] = torch.arange(120.0).view(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fastai_tbx._observe.reductions.HOST", None)
+        patch.setattr("fastai_tbx._stats.reductions.HOST", None)
         patch.setattr(together, "_AT_ONCE", 8192)
         reduced = Together(named, named)
     for name, found in reduced.stats(iter(to_host(reduced.parts))).items():
         assert_alike(found, fetch([Pool(hist=True).add(named[name])])[0], "count nonfinite min max")
 
 
-def test_a_layer_that_needs_care_is_replayed_although_its_output_was_overwritten(as_on_a_device):
-    def build():
-        mask = nn.Threshold(0, -math.inf)
-        return nn.Sequential(nn.Linear(64, 16), nn.Dropout(), mask, nn.ReLU(inplace=True), nn.Linear(16, 10))
+def test_a_layer_that_needs_care_gets_one_estimated_point_and_no_second_forward(as_on_a_device, capsys):
+    class Mask(nn.Threshold):
+        def forward(self, x):
+            print(int((x <= 0).sum()))
+            return super().forward(x)
 
-    (plain := digits(build)).fit(1)
-    expected, counts = fingerprint(plain), []
-    learn, stats = digits(build), ActivationStats(modules="2", strict=True)
-    learn.model[2].register_forward_hook(lambda m, args, out: counts.append(int(out.isinf().sum())))
-    learn.fit(1, cbs=stats)
-    assert stats.to_frame().nonfinite.tolist() == counts[:4] and min(counts) > 0
-    assert fingerprint(learn) == expected
+    def build():
+        return nn.Sequential(nn.Linear(64, 4000), Mask(0, -math.inf), nn.ReLU(inplace=True), nn.Linear(4000, 10))
+
+    digits(build).fit(1, cbs=(stats := ActivationStats(modules="1", strict=True)))
+    counts, (first, *later) = list(map(int, capsys.readouterr().out.split())), stats.to_frame().nonfinite
+    assert len(counts) == 4 + 2 and later == counts[1:4] and first == pytest.approx(counts[0], rel=0.05)
+
+
+def test_one_bad_value_outside_the_sample_is_not_lost():
+    x = torch.ones(100, 1000)
+    x[0, 1] = math.inf
+    [found] = fetch([Pool(True, True, quick=True).add(x, 1)])
+    assert (found.nonfinite, found.mean, found.max, found.estimated) == (1, 1, 1, True)
 
 
 class LikeMPS(TorchDispatchMode):
@@ -133,7 +151,7 @@ class LikeMPS(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        assert func.overloadpacket is not aten.take, "MPS has no take"
+        assert func.overloadpacket not in (aten.take, aten.hardshrink), f"MPS has no {func}"
         assert not any(tensor.dtype == torch.float64 for tensor in tensors(result)), f"{func} gave float64"
         return result
 

@@ -8,8 +8,8 @@ from helpers import At, Board, CpuAmp, bare, digits, tensor_learner
 from torch import nn
 from zoo import ZOO
 
-from fastai_tbx._observe.stats import MAX_CHARTED
-from fastai_tbx._observe.together import Snapshot
+from fastai_tbx._stats.pool import MAX_CHARTED
+from fastai_tbx._stats.together import Snapshot
 from fastai_tbx.all import ParameterStats, StepInspector
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("either_way")]

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from fastai_tbx._loop.progress import Progress
-from fastai_tbx._observe.stats import Pool
+from fastai_tbx._stats.pool import Pool
 from fastai_tbx.all import (
     ActivationStats,
     Doctor,

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from fastai_tbx._observe.stats import BINS, Pool, fetch, sample
+from fastai_tbx._stats.pool import BINS, Pool, fetch
+from fastai_tbx._stats.sampling import sample
 
 pytestmark = pytest.mark.quick
 
@@ -19,7 +20,7 @@ DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.fl
 def way(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "as on a device":
-            patch.setattr("fastai_tbx._observe.reductions.HOST", None)
+            patch.setattr("fastai_tbx._stats.reductions.HOST", None)
         yield
 
 

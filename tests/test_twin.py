@@ -17,8 +17,8 @@ from helpers import Board, board, digits, fingerprint, mlp, tensor_learner
 from torch import nn
 from torch.utils import data
 
-from fastai_tbx._observe.copying import Copier
-from fastai_tbx._observe.twin import twin_of
+from fastai_tbx._twin.copying import Copier
+from fastai_tbx._twin.twin import twin_of
 from fastai_tbx.all import TensorBoardCallback, TrainSetMetrics, read_run
 
 pytestmark = pytest.mark.quick
@@ -82,7 +82,8 @@ def test_a_write_to_a_large_tensor_reaches_the_twin_alone(write):
     with twin_of(learn) as twin:
         assert twin.model.held.data_ptr() == learn.model.held.data_ptr()
         twin.predict((torch.ones(1, 64),))
-    assert twin.model.held[-1] == 1 and not learn.model.held.any() and learn.model.held._version == 0
+        assert twin.model.held[-1] == 1
+    assert not learn.model.held.any() and learn.model.held._version == 0
 
 
 def test_an_input_is_not_overwritten():
@@ -105,13 +106,14 @@ def test_locks_files_and_closures_over_the_model(tmp_path):
     learn.model.held[1].close()
 
 
-def test_a_model_that_cannot_be_copied_gets_one_note(run):
+def test_a_model_that_cannot_be_copied_gets_a_warning_for_each_thing_that_is_lost(run):
     chain = []
     for _ in range(5000):
         chain = [chain]
-    with pytest.warns(UserWarning, match="SamplePredictions failed.*RecursionError") as caught:
+    with pytest.warns(UserWarning, match="failed at step .*RecursionError") as caught:
         digits(lambda: Holds(chain), n_valid=0).fit(2, cbs=TensorBoardCallback(run))
-    assert len(caught) == 1 and len(Board(run).steps("raw_loss")) == 12
+    assert [str(warning.message).split()[1] for warning in caught] == ["check", "check", "failed"]  # the last: samples
+    assert len(Board(run).steps("raw_loss")) == 12
 
 
 def test_the_models_own_hooks_fire_on_the_twin_and_no_others(capsys):

@@ -9,13 +9,13 @@ __all__ = ['Neighbours', 'EventFile']
 import atexit
 import os
 import time
-import warnings
 import weakref
 from contextlib import suppress
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 
+from .._console import warn
 from .folder import Folder
 from .names import next_name, of_others
 from .records import encode
@@ -47,10 +47,9 @@ class Neighbours:
         with suppress(OSError):  # which the next write reports
             self.warned = bool(of_others(self.destination.sizes()).items() - self.before.items())
         if self.warned:
-            warnings.warn(
+            warn(
                 f"Another process is writing to {self.destination.folder.log_dir} too. Their steps are mixed in one "
-                "run, where one hides the other. Give each process its own log_dir.",
-                stacklevel=2,
+                "run, where one hides the other. Give each process its own log_dir."
             )
 
 # %% ../../nbs/events/event_file.ipynb #249fa68a
@@ -122,7 +121,7 @@ class EventFile:
             self.warned = True
             place = self.spool.staging if self.spool else folder
             message = f"Cannot write to {place.log_dir}: {error}. Logging resumes in a new file when it can."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
 
     def add_event(self, *events: Event) -> None:
         "Hand `events` to the operating system in one write."

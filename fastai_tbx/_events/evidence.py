@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Wiring', 'Weights', 'Intake', 'Normalization', 'Behaviour', 'Metrics', 'Inputs', 'Targets', 'Giveaway', 'Overlap',
-           'Splits', 'Skill', 'Ignored']
+           'Splits', 'Skill', 'Unchecked', 'Ignored']
 
 # %% ../../nbs/events/evidence.ipynb #bff95590
 from dataclasses import dataclass, field
@@ -182,6 +182,13 @@ class Skill(Fact):
         "Whether there were enough items to show that the model is no better than a constant."
         enough = self.items >= 50 and (self.minority >= 20 or not self.favourite)
         return enough and self.association < 3 and self.gain < 0.01
+
+
+@dataclass
+class Unchecked(Fact):
+    "The kinds of finding whose evidence could not all be gathered."
+
+    kinds: list[str]
 
 
 @dataclass

@@ -8,7 +8,6 @@ __all__ = ['MAX_RECORD', 'frame', 'encode', 'warn_corrupt', 'records', 'last_ste
 # %% ../../nbs/events/records.ipynb #1dceabff
 import struct
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -16,6 +15,7 @@ import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
+from .._console import warn
 from . import tags
 from .folder import Folder, is_event_file
 
@@ -45,7 +45,7 @@ def encode(*events: Event, first: bool = False) -> bytes:
 
 # %% ../../nbs/events/records.ipynb #a32a859c
 def warn_corrupt(path: str, offset: int, cause: str) -> None:
-    warnings.warn(f"{path} is corrupt at offset {offset} ({cause}). The records before it are kept.", stacklevel=2)
+    warn(f"{path} is corrupt at offset {offset} ({cause}). The records before it are kept.")
 
 
 def _split(block: bytes, lengths: dict[bytes, int]) -> tuple[list[bytes], list[int], str]:

@@ -15,13 +15,13 @@ import shutil
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .._console import say, warn
 from .embeddings import CONFIG
 from .folder import Folder, is_event_file, unique_name
 from .names import next_name, of_others
@@ -125,19 +125,18 @@ class Spool(Destination):
                 self._warn(error)
 
     def _warn(self, error: Exception) -> None:
-        warnings.warn(
+        warn(
             f"Cannot write to {self.folder.log_dir}: {error}. "
-            f"The run is kept in {self.staging.log_dir}, and is uploaded when the store is back.",
-            stacklevel=2,
+            f"The run is kept in {self.staging.log_dir}, and is uploaded when the store is back."
         )
 
     def _settle_guess(self) -> None:
         # A guess on which nothing was written, as on the other ranks, has done no harm.
         if self.aside and self.staging.sizes() and of_others(self.folder.sizes()):
-            print(
+            say(
                 f"{self.folder.log_dir} already holds a run, which could not be read when this one began. "
                 f"To keep both whole, this one goes to {self.aside}.",
-                file=sys.stderr,
+                stderr=True,
             )
             self.folder = Folder(self.aside)
         self.aside = None
@@ -230,7 +229,7 @@ class Spool(Destination):
         spool, url = f"{self.staging.log_dir}/", f"{str(self.aside or self.folder.log_dir).rstrip('/')}/"
         code = "import fsspec, sys; fsspec.core.url_to_fs(sys.argv[2])[0].put(*sys.argv[1:], recursive=True)"
         command = shlex.join([sys.executable, "-c", code, spool, url])
-        print(f"Part of {self.folder.log_dir} is still in {spool}. Upload it with:\n  {command}", file=sys.stderr)
+        say(f"Part of {self.folder.log_dir} is still in {spool}. Upload it with:", f"  {command}", stderr=True)
 
 # %% ../../nbs/events/spool.ipynb #4d28a19f
 _SPOOLS: dict[tuple[int, str], Spool] = {}

@@ -7,8 +7,9 @@ __all__ = ['tell_wandb']
 
 # %% ../../nbs/events/trackers.ipynb #6ce8ce69
 import sys
-import warnings
 from typing import Any
+
+from .._console import warn
 
 # %% ../../nbs/events/trackers.ipynb #ac97070e
 def _construct_hook_only(hooked: type, *args: Any) -> None:
@@ -32,5 +33,5 @@ def tell_wandb(path: str) -> bool:
         try:
             _construct_hook_only(writer, path)
         except Exception as error:
-            warnings.warn(f"W&B could not be told about {path}, and will not show it: {error}", stacklevel=2)
+            warn(f"W&B could not be told about {path}, and will not show it: {error}")
     return True

@@ -17,7 +17,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from .._events import summaries
 from .._events.markdown import escape
-from .._observe.stats import Pool, fetch
+from .._stats.pool import Pool, fetch
 
 # %% ../../nbs/loop/entries.ipynb #405af70d
 class Entries:

@@ -19,12 +19,14 @@ from fastai.learner import Learner
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .._console import warn
+from . import ranks
 from .progress import Part, Progress
 from .ranks import Mail
 from .._observe import compat, loaders
-from .._observe.model import is_distributed, is_watchable
-from .._observe.transfer import to_host
-from .._observe.twin import twin_of
+from .._observe.model import has_sharded_weights, is_distributed, is_watchable
+from .._stats.transfer import to_host
+from .._twin.twin import twin_of
 
 if TYPE_CHECKING:
     from fastai_tbx._loop.member import Member
@@ -77,6 +79,8 @@ class Fit:
         learn, progress = self.learn, self.progress
         progress.n_epoch, progress.first_epoch = learn.n_epoch, max(map(compat.start_epoch, learn.cbs))
         progress.epoch_length, progress.mail = loaders.batches(learn.dls.train), Mail(is_distributed(learn))
+        if has_sharded_weights(learn):
+            self._stand_down([probe for probe in self.probes if probe.needs_weights])
         for probe in self.probes:
             if check := method_of(probe, "check"):
                 if probe._checked:
@@ -98,6 +102,14 @@ class Fit:
             progress.mail.announce(type(probe).__name__)
         self.started = True
         self._send("before_fit")
+
+    def _stand_down(self, probes: list["Member"]) -> None:
+        self.failed.update(probes)
+        if probes and not ranks.rank():
+            warn(
+                "This model's weights are sharded, so what reads them or runs the model again is off: the statistics "
+                "of parameters, the graph, the origin of a NaN and the checks on the model. The rest is logged."
+            )
 
     def _read_before(self, probe: "Member") -> None:
         "The reading is made once for all probes, just before the first that needs it, and outlives its failure."
@@ -215,7 +227,7 @@ class Fit:
 
     @contextmanager
     def _around_train(self) -> Iterator[None]:
-        self.progress.training = True
+        self.progress.begin_pass(training=True)
         try:
             yield
         finally:
@@ -225,6 +237,7 @@ class Fit:
 
     @contextmanager
     def _around_validate(self) -> Iterator[None]:
+        self.progress.begin_pass(training=False)
         yield
         self.validated = True
 
@@ -241,7 +254,7 @@ class Fit:
             self._catch_up("after_batch")
             raise
         finally:
-            progress.batch = ()
+            progress.end_batch()
             self._write()
             self.clock = time.perf_counter()
 

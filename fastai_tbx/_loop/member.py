@@ -7,13 +7,13 @@ __all__ = ['positive', 'Member']
 
 # %% ../../nbs/loop/member.ipynb #34e373cf
 import numbers
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Recorder
 
+from .._console import warn
 from . import columns, ranks
 from .fit import Fit
 from .progress import Part, Progress
@@ -39,6 +39,7 @@ class Member(LoopCallback):
     needs_run = False  # whether it is useless without a `TensorBoardCallback`
     all_ranks = False  # whether it runs on every rank of a distributed fit, and not only on the one that writes
     needs_reading = False  # whether it uses `this_fit.reading`
+    needs_weights = False  # whether it reads the weights or their gradients, which it cannot do if they are sharded
     run: bool
     _fit: Fit | None = None
     _run: Any = None
@@ -89,7 +90,7 @@ class Member(LoopCallback):
 
     def _around(self, part: Part) -> AbstractContextManager[Any]:
         if part is Part.EPOCH and self._fit is None and self.run and not find_cb(self.learn, LRFinder):
-            warnings.warn(f"{self} was added after this fit began, and starts with the next.", stacklevel=2)
+            warn(f"{self} was added after this fit began, and starts with the next.")
         return nullcontext()
 
     def _members(self, beside: list[Any]) -> list[Any]:
@@ -111,13 +112,14 @@ class Member(LoopCallback):
     def _runs_here(self) -> bool:
         return self.all_ranks or self._run.folder is None or not ranks.rank()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception, what: str = "") -> None:
         if self.strict or self._owner.strict:
             raise error
-        if (kind := type(error).__name__) not in self._warned:
-            self._warned |= {kind}
-            cause = f"{type(self).__name__} failed at step {self.step}, and is off for this fit: {kind}: {error}"
-            warnings.warn(f"{cause}\nPass strict=True for the traceback.", stacklevel=2)
+        kind, what = type(error).__name__, what or type(self).__name__
+        if f"{what} {kind}" not in self._warned:
+            self._warned |= {f"{what} {kind}"}
+            cause = f"{what} failed at step {self.step}, and is off for this fit: {kind}: {error}"
+            warn(*cause.splitlines(), "Pass strict=True for the traceback.")
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(super().__getstate__(), _fit=None, _carrier=None, _owner=None)

@@ -17,8 +17,12 @@ from torch import Tensor
 
 from .ranks import Mail
 from .._observe import compat
-from .._observe.reading import Reading
-from .._observe.transfer import Transfer
+from .._observe.tensors import unobserved
+from .._reading.heads import total_item_losses
+from .._reading.identity import Order
+from .._reading.reading import Reading
+from .._reading.rows import items_in
+from .._stats.transfer import Transfer
 
 # %% ../../nbs/loop/progress.ipynb #d5b53af4
 class Part(Enum):
@@ -45,6 +49,8 @@ class Progress:
     reading: Reading = field(default_factory=Reading)  # what the tensors mean, if a probe sets `needs_reading`
     _earlier_loss: Any = field(default=None, repr=False)
     _loss: float | None = None
+    _order: Order | None = field(default=None, repr=False)
+    _item_losses: Tensor | None = field(default=None, repr=False)
     _sent_loss: Transfer | None = field(default=None, repr=False)
 
     @property
@@ -52,13 +58,33 @@ class Progress:
         "The training batches in the whole fit."
         return (self.n_epoch - self.first_epoch) * self.epoch_length
 
+    def begin_pass(self, training: bool) -> None:
+        self.training, self._order = training, None
+
     def begin_batch(self) -> None:
         learn = self.learn
         self.batch, self._earlier_loss, self._loss = (*learn.xb, *learn.yb), vars(learn).get("loss"), None
-        self._sent_loss = None
         if self.training:
             self.index += 1
             self.last = self.epoch == self.n_epoch - 1 and learn.iter == self.epoch_length - 1
+
+    def end_batch(self) -> None:
+        "Let go of all that belongs to the batch."
+        self.batch, self._sent_loss, self._item_losses, self.reading.outputs = (), None, None, {}
+
+    def order(self) -> Order:
+        "Of the items in this pass over a loader. Ask for it in `before_train` or `before_validate` first."
+        self._order = self._order or Order(self.learn)
+        return self._order
+
+    def item_losses(self) -> Tensor | None:
+        "The loss of each item of this batch, on its device, if the reading can tell."
+        if self._item_losses is None:
+            with unobserved():
+                each = [scores for head in self.reading.heads if (scores := head.read(self.learn.pred, self.learn.yb))]
+                if each and all(len(scores.target) == items_in(self.batch) for scores in each):
+                    self._item_losses = total_item_losses(each)
+        return self._item_losses
 
     def is_sampled(self, every: int | None) -> bool:
         "Whether this is the first, the last or an `every`-th training batch. A longer fit has more, up to 100."

@@ -9,7 +9,6 @@ __all__ = ['open_writer', 'RunState']
 import json
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG
 
+from .._console import say, warn
 from .._events import tags
 from .._events.event_file import EventFile
 from .._events.folder import Folder
@@ -42,9 +42,7 @@ def open_writer(folder: Folder) -> SyncWriter:
     "A writer that writes on global rank 0 only."
     if not ranks.in_group() and os.environ.get("RANK", "0") != "0":
         stray = os.environ["RANK"]
-        warnings.warn(
-            f"RANK={stray} is set but there is no process group, so this process writes the run.", stacklevel=2
-        )
+        warn(f"RANK={stray} is set but there is no process group, so this process writes the run.")
     return (_MuteWriter if ranks.rank() else SyncWriter)(folder.log_dir, flush_secs=_UPLOAD_SECS)
 
 # %% ../../nbs/loop/run_state.ipynb #7fa649d5
@@ -108,7 +106,7 @@ class RunState:
             self.opened = open_writer(self.folder)
             self._catch_up()
             if self.step and not start_epoch and not ranks.rank() and not getattr(self.owner, "quiet", False):
-                print(f"Continuing the run in {self.log_dir} from step {self.step}.")
+                say(f"Continuing the run in {self.log_dir} from step {self.step}.")
         elif self.folder is not None:
             try:
                 self._catch_up()

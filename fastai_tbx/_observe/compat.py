@@ -6,8 +6,8 @@
 __all__ = ['no_torch_function', 'no_autocast', 'has_storage', 'foreach_norm', 'sparse_values', 'in_transform', 'Conv', 'Norm',
            'BatchNorm', 'default_store', 'CHILDREN', 'PARAMETERS', 'BUFFERS', 'COMPILED_CALL', 'COMPILED_CHILD',
            'HOOKS', 'WITH_EVENTS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far', 'result_shape',
-           'saved_result', 'is_enabled', 'OperatorMode', 'start_epoch', 'is_distributed_trainer', 'knows_its_types',
-           'epoch_order', 'as_validation', 'schedule_ends']
+           'version', 'is_enabled', 'OperatorMode', 'start_epoch', 'knows_its_types', 'teach_types', 'epoch_order',
+           'as_validation', 'schedule_ends']
 
 # %% ../../nbs/observe/compat.ipynb #b104298a
 import inspect
@@ -53,10 +53,9 @@ def result_shape(node: Any) -> list[int]:
     return list(node._input_metadata[0].shape) if node._input_metadata else []
 
 
-def saved_result(node: Any) -> Tensor:
-    "That result itself, for the few operations whose backward pass needs it."
-    result: Tensor = node._saved_result
-    return result
+def version(tensor: Tensor) -> int:
+    "A number that grows with each write to the memory of `tensor`."
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_enabled(autocast: torch.autocast) -> bool:
@@ -64,20 +63,30 @@ def is_enabled(autocast: torch.autocast) -> bool:
 
 
 class OperatorMode(TorchDispatchMode):
-    "Calls `before` ahead of each of torch's operators, with the arguments that the operator will write to."
+    "Calls `before` and `after` around each of torch's operators."
 
     def before(self, namespace: str, written: list[Any]) -> None:
-        raise NotImplementedError
+        "An operator is about to write to the arguments `written`."
+
+    def after(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+        "An operator that does more than make a view has run."
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or else the first operator would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        specs = func._schema.arguments if func._schema.is_mutable else []
-        given = dict(zip((spec.name for spec in specs), args)) | (kwargs or {})
-        self.before(func.namespace, [given.get(s.name) for s in specs if s.alias_info and s.alias_info.is_write])
-        return func(*args, **(kwargs or {}))
+        name, written = func.overloadpacket.__name__, []
+        if func._schema.is_mutable or "batch_norm" in name:  # which writes to its statistics without saying so
+            specs = func._schema.arguments
+            given = dict(zip((spec.name for spec in specs), args)) | (kwargs or {})
+            names = [s.name for s in specs if (s.alias_info and s.alias_info.is_write) or s.name.startswith("running_")]
+            written = [given.get(argument) for argument in names]
+        self.before(func.namespace, written)
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.after(name, args, result)
+        return result
 
 # %% ../../nbs/observe/compat.ipynb #649357c5
 WITH_EVENTS = "_with_events"  # the method of `Learner` that runs each part of the loop
@@ -90,14 +99,14 @@ def start_epoch(cb: Any) -> int:
     return int(vars(cb).get("_skip_to", 0))
 
 
-def is_distributed_trainer(cb: Any) -> bool:
-    "The class itself cannot be imported without accelerate."
-    return hasattr(type(cb), "_wrap_dl")
-
-
 def knows_its_types(dl: Any) -> bool:
     "Whether a `TfmdDL` has seen a batch. If not, `new` reads one."
     return "_n_inp" in vars(dl)
+
+
+def teach_types(dl: Any, types: Any, n_inp: int) -> None:
+    "Tell a `TfmdDL` what it would otherwise read an item to learn. `types` is as `explode_types` gives it."
+    dl._types, dl._n_inp = types, n_inp
 
 
 def epoch_order(dl: Any) -> list[int]:

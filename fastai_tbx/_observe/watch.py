@@ -16,8 +16,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from . import compat
-from .copying import original
-from .model import named_modules
+from .model import ROOT, named_modules, original
 from .tensors import tensors, unobserved
 
 # %% ../../nbs/observe/watch.ipynb #080f1e24
@@ -35,6 +34,10 @@ class ModuleWatch:
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         "`module` has run, and is still the last of `calls`."
+
+    def label(self, module: nn.Module) -> str:
+        "How a message names `module`."
+        return f"{type(module).__name__} ({self.names[module] or ROOT})"
 
     def guarded(self, method: Callable[..., None], *args: Any) -> None:
         if self.error is None:

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from .._observe.stats import spread
 from .._observe.tensors import plain
+from .._stats.sampling import spread
 
 # %% ../../nbs/pictures/arrays.ipynb #a53aa564
 SIDE = 140  # of a panel, in pixels

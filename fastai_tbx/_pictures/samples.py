@@ -13,8 +13,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from .._events import summaries
 from .._events.markdown import table
+from .._observe import kinds
 from . import vision
-from .values import Sample, as_text, headed
+from .values import Sample, headed
 
 # %% ../../nbs/pictures/samples.ipynb #77e9b08d
 def from_decoded(x: Any, y: Any, samples: Any, outs: Any) -> list[Sample]:
@@ -25,7 +26,7 @@ def from_decoded(x: Any, y: Any, samples: Any, outs: Any) -> list[Sample]:
         predictions = predicted[list(x.y_names)].add_suffix(" prediction")
         return [Sample(*rows) for rows in zip(*(part.to_dict("records") for part in (inputs, targets, predictions)))]
     n_inp = len(x) if type(x) is tuple else 1
-    if type(x).__name__ == "InvisibleTensor":  # a GAN's noise, from which no particular target follows
+    if kinds.is_a(x, kinds.NOISE):  # a GAN's noise, from which no particular target follows
         return [Sample({}, headed("real", sample[1:]), headed("generated", out)) for sample, out in zip(samples, outs)]
     return [
         Sample(headed("input", sample[:n_inp]), headed("target", sample[n_inp:]), headed("prediction", out))
@@ -37,7 +38,7 @@ def cells(sample: Sample) -> dict[str, str]:
     "`sample` as a row of a table. A note gives way to a column of the user's with the same name."
     row = {**sample.inputs, **sample.targets, **sample.predictions}
     row |= {f"({name})" if name in row else name: note for name, note in sample.notes.items()}
-    return {name: as_text(value) for name, value in row.items()}
+    return {name: sample.text_of(value) for name, value in row.items()}
 
 
 def summary(tag: str, samples: Sequence[Sample]) -> Summary.Value:

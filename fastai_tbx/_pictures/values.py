@@ -15,7 +15,8 @@ import numpy as np
 from fastcore.foundation import L
 from torch import Tensor
 
-from .._observe.stats import layout
+from .._observe.tensors import dtype_name, map_tensors
+from .._stats.pool import layout
 
 # %% ../../nbs/pictures/values.ipynb #475999a8
 @dataclass
@@ -28,6 +29,19 @@ class Sample:
     notes: dict[str, str] = field(default_factory=dict)  # such as the name, confidence and loss
     right: bool | None = None  # whether the whole prediction is right, if that is known
     normalization: Any = None  # the means and standard deviations that its images still carry
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = field(default_factory=dict)  # before shrinking, by that after
+
+    def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
+        return self.shapes.get(tuple(tensor.shape), tuple(tensor.shape))
+
+    def text_of(self, value: Any) -> str:
+        "A shrunk tensor no longer has its own values, so only its shape is given."
+
+        def described(tensor: Tensor) -> Any:
+            shape = self.shape_of(tensor)
+            return tensor if shape == tensor.shape else f"{dtype_name(tensor.dtype)} {list(shape)}"
+
+        return as_text(map_tensors(described, value) if self.shapes else value)
 
 
 def _is_images(value: Any) -> bool:

@@ -19,11 +19,11 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from .._observe.copying import is_users
+from .._observe.kinds import is_users
 from .._observe.tensors import plain
 from . import arrays, canvas
 from .arrays import PALETTE, SIDE, Stats, form_of
-from .values import Sample, as_text
+from .values import Sample
 
 # %% ../../nbs/pictures/vision.ipynb #fd328eac
 _CARD = 315, 215  # the pixels into which TensorBoard first shrinks a picture
@@ -118,11 +118,15 @@ def _captions(sample: Sample) -> list[tuple[str, str]]:
 
     targets, predictions = lines(sample.targets), lines(sample.predictions)
     colour = {None: canvas.INK, True: canvas.RIGHT, False: canvas.WRONG}[sample.right]
-    forms = {form: value for value in sample.inputs.values() if (form := form_of(value)) in ("bands", "slices")}
-    shapes = {form: f"of {max(value.shape[:-2]) if form == 'slices' else len(value)}" for form, value in forms.items()}
+    forms = {
+        form: sample.shape_of(value)
+        for value in sample.inputs.values()
+        if (form := form_of(value)) in ("bands", "slices")
+    }
+    shapes = {form: f"of {max(shape[:-2]) if form == 'slices' else shape[0]}" for form, shape in forms.items()}
     others = {name: value for name, value in lines(sample.inputs).items() if isinstance(value, str)}
     parts = (others | targets, canvas.INK), (predictions, colour), (sample.notes | shapes, canvas.FAINT)
-    captions = [(name, as_text(value), ink) for part, ink in parts for name, value in part.items()]
+    captions = [(name, sample.text_of(value), ink) for part, ink in parts for name, value in part.items()]
     # The end of a path tells the most.
     captions = [
         (name, f"…{text[-25:]}" if name == "item" and len(text) > 26 and " " not in text else text, ink)

@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 
 from .._events import tags
-from .._events.evidence import Ignored
+from .._events.evidence import Ignored, Unchecked
 from . import data, layers, learning, model, numerics, setup
 from .signals import Finding, Findings, Signals, TooLittleData
 
@@ -82,6 +82,7 @@ def without_symptoms(findings: Iterable[Finding]) -> list[Finding]:
 def examine(fit: Signals, rules: Sequence[Callable[[Signals], Finding | None]] = RULES) -> Findings:
     "The findings on `fit`."
     found, finite = Findings(ignored=(fit.fact(Ignored) or Ignored([])).kinds), fit
+    unchecked = (fit.fact(Unchecked) or Unchecked([])).kinds
     with suppress(TooLittleData):
         if (broken := numerics.nonfinite(fit)) and broken.where != fit.tag(tags.VALID_LOSS):
             finite = fit.before(broken.step)  # all that follows a NaN is a symptom of it
@@ -92,7 +93,7 @@ def examine(fit: Signals, rules: Sequence[Callable[[Signals], Finding | None]] =
         except TooLittleData:
             found.lacking.append(rule.__name__)
         else:
-            found.checked.append(rule.__name__)
+            (found.lacking if rule.__name__ in unchecked and not finding else found.checked).append(rule.__name__)
             found += [finding] if finding else []
     found[:] = without_symptoms(found)
     return found

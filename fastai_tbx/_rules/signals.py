@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .._console import printable
 from .._events import tags
 from .._events.evidence import Skill
 from .._events.facts import Fact, FitStart
@@ -40,7 +41,8 @@ class Finding:
     advice: str
 
     def __str__(self) -> str:
-        return f"{self.kind} ({self.where}, since step {self.step}): {self.message}\n    {self.advice}"
+        heading = f"{self.kind} ({self.where}, since step {self.step})"
+        return printable(f"{heading}: {self.message}") + f"\n    {printable(self.advice)}"
 
     def _repr_markdown_(self) -> str:
         heading = f"**{self.kind}** ({escape(self.where)}, since step {self.step})"

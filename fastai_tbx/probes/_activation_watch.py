@@ -14,9 +14,9 @@ from fastai.text.models.core import SentenceEncoder
 from torch import Tensor, nn
 
 from .._observe import compat, layers
-from .._observe.stats import Pool
 from .._observe.tensors import plain, tensors
 from .._observe.watch import ModuleWatch, view_of
+from .._stats.pool import Pool
 
 # %% ../../nbs/probes/activation_watch.ipynb #69c3b171
 def _is_tokens(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .._console import say
 from .._rules.signals import Findings
 from .._viewer import in_notebook
 from ..probe import Probe
@@ -25,7 +26,7 @@ def _verdict(findings: Findings | None) -> str:
 
 
 def _way_to_look(log_dir: Path | str) -> str:
-    with suppress(ValueError):  # it is outside the working folder
+    with suppress(ValueError, OSError):  # it is outside the working folder, or that has been deleted
         log_dir = log_dir.relative_to(Path.cwd()) if isinstance(log_dir, Path) else log_dir
     if in_notebook() or str(log_dir).startswith("memory://"):
         return f"Report({str(log_dir)!r})"
@@ -42,6 +43,5 @@ class ClosingLine(Probe):
     def say(self) -> None:
         log_dir, self.ended_in = self.ended_in, None
         if log_dir is not None:
-            with suppress(OSError, ValueError):  # a closed or narrow stream must not fail a finished fit
-                verdict = _verdict(self.doctor.findings if self.doctor else None)
-                print(f"fastai_tbx: {verdict}. See the run with {_way_to_look(log_dir)}")
+            verdict = _verdict(self.doctor.findings if self.doctor else None)
+            say(f"fastai_tbx: {verdict}. See the run with {_way_to_look(log_dir)}")

@@ -12,12 +12,12 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from .._observe import compat
-from .._observe.classes import class_names
-from .._observe.heads import CLASSES, LABELS, Scores
-from .._observe.stats import spread
+from .._observe import budget, compat
 from .._observe.tensors import batch_size, tensors, unobserved
 from .._observe.watch import ModuleWatch
+from .._reading.classes import class_names
+from .._reading.heads import CLASSES, LABELS, Scores
+from .._stats.sampling import spread
 from ..writer import SyncWriter
 
 # %% ../../nbs/probes/features.ipynb #9e5643bb
@@ -81,8 +81,10 @@ class Points:
             size, x = batch_size(xb), tensors(xb)[0]
             tokens = bool(scores and task == CLASSES and scores.target.ndim == 2 and scores.target.shape == x.shape)
             vectors = watch.vectors(size, tokens)
-            rows = spread(range(len(vectors)), MAX_POINTS * self.seen // self.batches - len(self.labels))
+            most = min(MAX_POINTS, budget.floats(budget.POINTS) // vectors.shape[1])
+            rows = spread(range(len(vectors)), most * self.seen // self.batches - len(self.labels))
             self.vectors.append(vectors[rows].cpu())
+            watch.hidden, watch.embedded = None, []
             if x.ndim == 4 and x.shape[1] in (1, 3) and rows:
                 self.images.append(_thumbnails(x[rows]).cpu())
             if scores and (

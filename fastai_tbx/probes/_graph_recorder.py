@@ -15,8 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 from torch import Tensor, nn
 
-from .._observe.copying import original
-from .._observe.model import named_parameters
+from .._observe.model import named_parameters, original
 from .._observe.tensors import dtype_name, named_tensors, tensors
 from .._observe.watch import Labels, OperationWatch
 from ._graph_blocks import Block, block_of, on_top

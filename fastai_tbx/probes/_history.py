@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._observe.stats import BINS, Stats
+from .._stats.pool import BINS, Stats
 
 # %% ../../nbs/probes/history.ipynb #0e15c291
 class Steps:

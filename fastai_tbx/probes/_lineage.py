@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._console import say
 from .._events import tags
-from .._observe.stats import spread
+from .._stats.sampling import spread
 from ..probe import Probe
 
 # %% ../../nbs/probes/lineage.ipynb #5e080e24
@@ -56,7 +57,7 @@ def _is_new(now: _Sketch, memo: dict[str, float]) -> bool:
 class Lineage(Probe):
     "It comes before the probes that add up a run's fits in the memo."
 
-    quiet = False
+    quiet, needs_weights = False, True
 
     def before_fit(self) -> None:
         memo, sketch = self.this_run.memo, _sketch(self.learn.model)
@@ -73,7 +74,7 @@ class Lineage(Probe):
         if is_new:
             self.log({tags.NEW_MODEL: {}})
         if is_new and not self.quiet:
-            print(
+            say(
                 "fastai_tbx: this is a new model. The report keeps it apart from the earlier one, but "
                 "TensorBoard's own tabs show them as one run. Give each model its own log_dir."
             )

@@ -17,12 +17,12 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from .._observe import compat
-from .._observe.classes import name_of
 from .._observe.model import ROOT, modules, named_modules, named_parameters, parameters, unwrap
-from .._observe.stats import describe
 from .._observe.tensors import named_tensors, tensors, unobserved
-from .._observe.twin import Moment, twin_of
 from .._observe.watch import Labels, ModuleWatch, OperationWatch
+from .._reading.classes import name_of
+from .._stats.pool import describe
+from .._twin.twin import Moment, twin_of
 
 # %% ../../nbs/probes/origin.ipynb #44cba8a8
 @dataclass(frozen=True)
@@ -195,18 +195,18 @@ def after_the_step(learn: Learner, bad: list[nn.Parameter]) -> Blame:
     return Blame("backward", name.rpartition(".")[0] or ROOT, detail, advice, traced=False)
 
 
-def infer(learn: Learner, loss_is_bad: bool) -> Blame:
-    "The likeliest origin, for a batch that a replay cannot repeat."
+def infer(learn: Learner, loss_is_bad: bool, why: str) -> Blame:
+    "The likeliest origin, for a batch that a replay cannot repeat. `why` says what came of the replay."
     if not loss_is_bad:
         named = named_parameters(unwrap(learn.model)).items()
         name, grad = [(name, p.grad) for name, p in named if p.grad is not None and is_bad(p.grad)][-1]
-        detail = f"the gradient of {name} was {describe(grad)}"
+        detail = f"the gradient of {name} was {describe(grad)}, and {why}"
         return Blame("backward", name.rpartition(".")[0] or ROOT, detail, ADVICE["backward"], traced=False)
     for tensor, blame in _sources(learn):
         if not blame.mask and (blame.phase == "input" or isinstance(tensor, nn.Parameter)):
             return replace(blame, module=blame.module or ROOT, traced=False)
     outputs = tensors(learn.pred)
     bad = [tensor for tensor in outputs if is_bad(tensor)]
-    detail = f"the model gave {'; '.join(map(describe, (bad or outputs)[:2]))}, and a replay of the batch was finite"
+    detail = f"the model gave {'; '.join(map(describe, (bad or outputs)[:2]))}, and {why}"
     phase, module = ("forward", ROOT) if bad else ("loss", name_of(learn.loss_func))
     return Blame(phase, module, detail, "Look at the callbacks and hooks that change these values.", traced=False)

@@ -18,6 +18,7 @@ from fastai.learner import Recorder
 from .._events import tags
 from .._events.facts import FitStart
 from .._observe import compat
+from .._observe.kinds import GAN_TRAINER
 from .._observe.model import find_cb, precision
 from ..probe import Probe
 
@@ -55,17 +56,13 @@ _TRAIN_OVERVIEW = overview(tags.TRAIN_LOSS)
 # %% ../../nbs/probes/scalars.ipynb #caf48d2b
 class Scalars(Probe):
     def before_fit(self) -> None:
-        self._smooth = vars(self.learn).get("smooth_loss")
+        self._smooth, self._gan = vars(self.learn).get("smooth_loss"), find_cb(self.learn, GAN_TRAINER)
 
     def _log_start(self) -> None:
         fit, opt = self.this_fit, self.learn.opt
         frozen, groups = getattr(opt, "frozen_idx", 0), len(opt.param_lists)
         start = FitStart(fit.first_epoch, fit.n_epoch, fit.epoch_length, frozen, groups, precision(self.learn))
         self.log({start.tag(): start, tags.FITS: str(start)})
-
-    @property
-    def _gan(self) -> Any:
-        return vars(self.learn).get("gan_trainer")
 
     def before_epoch(self) -> None:
         self._columns: dict[str, Any] = {}

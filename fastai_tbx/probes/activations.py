@@ -9,7 +9,6 @@ __all__ = ['ActivationStats']
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,12 +21,12 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from .._events import tags
-from .._observe import fused, layers, reductions
+from .._observe import layers
 from .._observe.model import children, device_of, loss_scale, modules
-from .._observe.stats import MAX_CHARTED, NeedsCare, Pool, Stats, fetch, spread, summarise
 from .._observe.tensors import named_tensors
-from .._observe.transfer import Transfer
-from .._observe.twin import Moment, twin_of
+from .._stats import reductions
+from .._stats.pool import MAX_CHARTED, Pool, Stats, summarise
+from .._stats.sampling import spread
 from ..probe import Probe
 from ._activation_watch import ActivationWatch
 from ._history import COLUMNS, History, Steps
@@ -92,7 +91,7 @@ class ActivationStats(Probe):
         self._axis = Steps()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_pools": None, "_inputs": {}, "_moment": None, "_sent": None}  # of one batch
+        return super().__getstate__() | {"_pools": None, "_inputs": {}}  # of one batch
 
     def _is_default(self, module: torch.nn.Module) -> bool:
         return layers.has_weights(module) or (self.include_paramless and not children(module))
@@ -116,7 +115,6 @@ class ActivationStats(Probe):
     def before_fit(self) -> None:
         self._pools: dict[tuple[str, str], Pool] | None = None
         self._delicate: set[str] = set()  # the layers for which the quick way has failed
-        self._moment: Moment | None = None
         start = self._axis.begin(self.this_run.log_dir, self.step)
         for history in self._histories.values():
             history.rewind(start)
@@ -127,11 +125,7 @@ class ActivationStats(Probe):
             return None
         if modules(learn.model) != self._held:  # a callback has changed the model
             self.check()
-        device = device_of(learn)
-        is_fused = fused.switch.update(device)
-        quick = self.is_forward and not is_fused and device.type != reductions.HOST
-        self._moment = Moment(learn, self._held) if quick else None
-        self._sent: Transfer | None = None
+        quick = self.is_forward and device_of(learn).type != reductions.HOST
         scale = None if self.is_forward else loss_scale(learn)
         floats = {path: x for path, x in named_tensors(learn.xb) if x.is_floating_point() and x.ndim > 1 and x.numel()}
         self._inputs = {path: Pool().add(x) for path, x in floats.items() if logged}
@@ -147,48 +141,23 @@ class ActivationStats(Probe):
         self._pools = watch.pools
         return watch
 
-    def _parts(self, pools: dict[tuple[str, str], Pool]) -> list[torch.Tensor]:
-        return [part for pool in (*pools.values(), *self._inputs.values()) for part in pool.parts()]
-
-    def before_backward(self) -> None:
-        if self._pools is not None and self._moment:
-            self._sent = Transfer(self._parts(self._pools))
-
-    def after_backward(self) -> None:
-        "A replay needs the weights as they were. The device has the backward pass to get on with meanwhile."
-        if self._pools is not None and self._sent:
-            pools, self._pools = self._pools, None
-            self._finish(pools, *self._sent.arrays())
-
     def after_batch(self) -> None:
         pools, self._pools = self._pools, None
         if pools is not None:
-            self.fetch(self._parts(pools), partial(self._finish, pools))
+            parts = [part for pool in (*pools.values(), *self._inputs.values()) for part in pool.parts()]
+            self.fetch(parts, partial(self._finish, pools))
 
     def _finish(self, pools: dict[tuple[str, str], Pool], *values: NDArray[Any]) -> None:
-        arrays, results = iter(values), {}
-        for key, pool in pools.items():
-            with suppress(NeedsCare):
-                results[key] = summarise(pool, arrays)
-        if delicate := {layer for layer, _ in pools.keys() - results.keys()}:
-            self._delicate |= delicate
-            with suppress(Exception):  # without a twin, these layers have no point at this step
-                results = self._replay(delicate) | results
-        self._moment = self._sent = None
-        self._record(results, outputs=Counter(layer for layer, _ in pools))
+        arrays = iter(values)
+        results = {key: summarise(pool, arrays) for key, pool in pools.items()}
+        self._delicate |= {layer for (layer, _), stats in results.items() if stats.estimated}
+        self._record(results)
         for path, pool in self._inputs.items():
             stats = summarise(pool, arrays)
             self.log({tags.INPUT_MEAN + path: stats.mean, tags.INPUT_STD + path: stats.std})
 
-    def _replay(self, wanted: set[str]) -> dict[tuple[str, str], Stats]:
-        learn, names = self.learn, {module: name for module, name in self._names.items() if name in wanted}
-        watch = ActivationWatch(learn.model, names, learn.xb, self._pad_idx, self.with_hist, None)
-        with twin_of(learn, self._moment) as twin, watch:
-            twin.predict(learn.xb)
-        return dict(zip(watch.pools, fetch(list(watch.pools.values()))))
-
-    def _record(self, results: dict[tuple[str, str], Stats], outputs: Counter[str]) -> None:
-        step = self._axis.at(self.step)
+    def _record(self, results: dict[tuple[str, str], Stats]) -> None:
+        step, outputs = self._axis.at(self.step), Counter(layer for layer, _ in results)
         for layer, output in sorted(results, key=lambda key: self._order[key[0]]):
             stats = results[layer, output]
             if not stats.count + stats.nonfinite:

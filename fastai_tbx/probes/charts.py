@@ -13,14 +13,17 @@ import torch
 from numpy.typing import NDArray
 
 from .._events import summaries, tags
-from .._observe.classes import class_names
-from .._observe.heads import LABELS, VALUES, Scores
+from .._observe import budget
 from .._observe.loaders import own_rows
 from .._observe.tensors import unobserved
+from .._reading.classes import class_names
+from .._reading.heads import LABELS, VALUES, Scores
 from ..probe import Probe
 
 # %% ../../nbs/probes/charts.ipynb #14b641d4
 _SHOWN, _MAX_CLASSES, _THRESHOLDS = 25, 1000, 127
+_POSITIONS = 2**14  # of each item, for the PR curves
+_PIECE = budget.SCRATCH // 32  # values; each needs its probability, its bucket and its weight
 _OUTCOMES = ["true positive", "false negative", "false positive", "true negative"]
 
 
@@ -31,18 +34,28 @@ class _Counts:
         self.curves = torch.zeros(self.classes, 2, _THRESHOLDS, dtype=torch.long, device=device)
 
     def add(self, scores: Scores) -> None:
-        p, target = scores.probabilities().reshape(-1, self.classes), scores.target
-        classes = torch.arange(self.classes, device=p.device)
+        for piece in scores.pieces(_PIECE):
+            self._add_to_matrix(piece)
+        for piece in scores.pieces(max(_PIECE, scores.output[0].numel())):
+            for part in piece.at_positions(_POSITIONS).pieces(_PIECE):
+                self._add_to_curves(part)
+
+    def _add_to_matrix(self, scores: Scores) -> None:
+        weight = scores.counted().long()
         if self.multi:
-            truth, weight = (target > 0.5).reshape(p.shape), scores.counted().reshape(p.shape).long()
-            cells = classes * 4 + 2 * ~truth + ~scores.predictions().reshape(p.shape)
+            labels = torch.arange(self.classes, device=weight.device)
+            cells = labels * 4 + 2 * ~(scores.target > 0.5) + ~scores.predictions()
         else:
-            target = target.reshape(-1, 1)
-            truth, weight = target == classes, scores.counted().reshape(-1, 1).long()
-            cells = target * weight * self.classes + p.argmax(1, keepdim=True)
+            cells = scores.target * weight * self.classes + scores.predictions()
         self.matrix.view(-1).scatter_add_(0, cells.flatten(), weight.flatten())
+
+    def _add_to_curves(self, scores: Scores) -> None:
+        p, width = scores.probabilities().reshape(-1, self.classes), self.classes if self.multi else 1
+        target, weight = scores.target.reshape(-1, width), scores.counted().reshape(-1, width).long()
+        classes = torch.arange(self.classes, device=p.device)
         buckets = (p.nan_to_num(0).clamp_(0, 1) * (_THRESHOLDS - 1)).long()
-        buckets.add_(truth, alpha=_THRESHOLDS).add_(classes * 2 * _THRESHOLDS)
+        buckets.add_(target > 0.5 if self.multi else target == classes, alpha=_THRESHOLDS)
+        buckets.add_(classes * 2 * _THRESHOLDS)
         self.curves.view(-1).scatter_add_(0, buckets.flatten(), weight.expand_as(buckets).flatten())
 
 # %% ../../nbs/probes/charts.ipynb #88c45fc0
@@ -79,11 +92,9 @@ class ClassificationCharts(Probe):
             return
         rows = int(min(len(scores.output), own_rows(learn.dl) - self._seen))  # the rest is DDP's padding
         self._counts, self._seen = self._counts or _Counts(scores), self._seen + rows
-        chunk = max(2**22 // scores.output[0].numel(), 1)
-        with unobserved():
-            for start in range(0, rows, chunk):
-                part = slice(start, min(start + chunk, rows))
-                self._counts.add(scores[part])
+        if rows > 0:
+            with unobserved():
+                self._counts.add(scores[:rows])
         if fit.mail.rank and learn.iter == learn.n_iter - 1:
             fit.mail.post(f"charts/{fit.epoch}", self._on_host(self._counts))
 

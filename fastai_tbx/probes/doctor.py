@@ -8,7 +8,6 @@ __all__ = ['Doctor']
 # %% ../../nbs/probes/doctor.ipynb #8afceca9
 import math
 import re
-import sys
 import time
 from array import array
 from collections.abc import Iterable, Mapping
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 from fastcore.imports import IN_NOTEBOOK
 
+from .._console import say
 from .._events import summaries, tags
 from .._events.evidence import Ignored
 from .._observe.layers import unknown
@@ -86,10 +86,9 @@ class Doctor(Probe):
         due = [f for f in self.findings if (f.kind, f.where) not in self._printed and (final or f.kind in _SET_UP)]
         self._printed |= {(finding.kind, finding.where) for finding in due if finding.kind in _SET_UP}
         if due:
-            # A console's progress bar has left its line open, and draws itself again below.
-            in_bar = not final and not IN_NOTEBOOK and "progress" in vars(self.learn)
-            clear = "" if not in_bar else "\r\033[K" if sys.stdout and sys.stdout.isatty() else "\n"
-            print(f"{clear}fastai_tbx found:", *due, sep="\n  ")
+            in_bar = not final and not IN_NOTEBOOK and "progress" in vars(self.learn)  # which draws itself again below
+            lines = [line for finding in due for line in f"  {finding}".splitlines()]
+            say("fastai_tbx found:", *lines, below_bar=in_bar)
 
     def after_batch(self) -> None:
         fit = self.this_fit

@@ -14,9 +14,9 @@ from fastai.learner import Learner
 
 from .._events.folder import Folder, LogDir, new_log_dir
 from .._loop.run_state import open_writer
-from .._observe.loaders import subset_loader
 from .._observe.model import modules, precision, unwrap
-from .._observe.twin import twin_of
+from .._twin.own_loaders import subset_loader
+from .._twin.twin import twin_of
 from ..probe import Probe
 from ._graph_recorder import GraphRecorder
 
@@ -29,7 +29,7 @@ class GraphExport(Probe):
         strict: Raise this probe's errors instead of warning.
     """
 
-    needs_run = True
+    needs_run = needs_weights = True
     _written: Any = None
 
     def watch(self) -> AbstractContextManager[None] | None:
@@ -50,9 +50,9 @@ class GraphExport(Probe):
 def export_graph(learn: Learner, log_dir: LogDir | None = None) -> None:
     "Write the graph of `learn.model` in eval mode to `log_dir`, leaving no trace on `learn`. It reads one batch."
     folder = Folder(new_log_dir() if log_dir is None else log_dir)
-    with twin_of(learn) as twin:
+    with twin_of(learn, reads=True) as twin:
         twin.evaluate()
-        xb, _ = twin.split(next(iter(subset_loader(learn, 0, 256))))
+        xb, _ = twin.split(next(iter(subset_loader(twin.learn.dls, 0, 256))))
         with GraphRecorder(learn.model, xb) as recorder:
             twin.predict(xb)
     with open_writer(folder) as writer:

@@ -14,6 +14,7 @@ from fastai.callback.core import TrainEvalCallback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import ParamScheduler
 from fastai.learner import CastToTensor, Learner, Recorder
+from fastai.optimizer import OptimWrapper
 from fastai.text.models.awdlstm import AWD_LSTM
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -21,9 +22,9 @@ from torch.nn.parameter import is_lazy
 from .._events import summaries
 from .._loop.shadow import LoopCallback
 from .._observe import compat, loaders
-from .._observe.classes import name_of
 from .._observe.model import find_cb, precision, unwrap
 from .._observe.tensors import tensors
+from .._reading.classes import name_of
 from ..probe import Probe
 
 # %% ../../nbs/probes/hparams.ipynb #583edb7b
@@ -74,7 +75,7 @@ def _of_learner(learn: Learner) -> dict[str, Any]:
         "parameters": sum(p.numel() for p in model.parameters() if not is_lazy(p)),
         "batch_size": loaders.batch_items(learn.dls.train),
         "loss_func": name_of(learn.loss_func),
-        "optimizer": name_of(type(learn.opt.opt) if "fwd_map" in vars(learn.opt) else learn.opt_func),
+        "optimizer": name_of(type(learn.opt.opt) if isinstance(learn.opt, OptimWrapper) else learn.opt_func),
         "schedule": _schedule(learn),
         "wd": _peak(learn, "wd"),
         "precision": precision(learn),

@@ -6,9 +6,11 @@
 __all__ = ['StepInspector']
 
 # %% ../../nbs/probes/inspector.ipynb #bc58f498
+from .._console import say
 from .._observe.model import loss_scale, named_parameters
-from .._observe.stats import Pool, fetch, layout, spread
 from .._observe.tensors import named_tensors
+from .._stats.pool import Pool, fetch, layout
+from .._stats.sampling import spread
 from ..probe import Probe
 
 # %% ../../nbs/probes/inspector.ipynb #724f03b7
@@ -20,7 +22,7 @@ class StepInspector(Probe):
         strict: Raise this probe's errors instead of warning.
     """
 
-    run_valid = False
+    run_valid, needs_weights = False, True
 
     def __init__(self, every: int | None = 1, strict: bool = False) -> None:
         super().__init__(every, strict)
@@ -55,7 +57,7 @@ class StepInspector(Probe):
         factors = [1.0] * len(rows) + [1 / self._scale] * len(self._gradients)
         rows += self._gradients
         widths = max(len(row[0]) for row in rows), max(len(row[1]) for row in rows)
-        print(f"step {self.step} (epoch {self.this_fit.epoch}, batch {learn.iter})")
+        say(f"step {self.step} (epoch {self.this_fit.epoch}, batch {learn.iter})")
         for (name, shape, _), stats in zip(rows, fetch([pool for *_, pool in rows], factors)):
             numbers = f"min {stats.min:>10.3g}  max {stats.max:>10.3g}  norm {stats.norm:>9.3g}"
-            print(f"  {name:{widths[0]}}  {shape:{widths[1]}}  {numbers}  non-finite {stats.nonfinite}")
+            say(f"  {name:{widths[0]}}  {shape:{widths[1]}}  {numbers}  non-finite {stats.nonfinite}")

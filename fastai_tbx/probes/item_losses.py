@@ -9,33 +9,29 @@ __all__ = ['ItemLosses']
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from .._events import tags
 from .._events.facts import Suspects
 from .._loop.member import positive
-from .._observe import compat, loaders
-from .._observe.classes import vocab_of
-from .._observe.heads import CLASSES, Scores
-from .._observe.identity import Order, name_of_item
-from .._observe.kept import Batch
+from .._observe import loaders
 from .._observe.model import unwrap
-from .._observe.reading import Reading
 from .._observe.tensors import unobserved
-from .._observe.twin import kept_random, twin_of
-from .._pictures.values import Sample
+from .._reading.classes import vocab_of
+from .._reading.heads import CLASSES
+from .._reading.identity import Order
+from .._reading.reading import Reading
+from .._reading.rows import items_in
 from ..probe import Probe
-from ._decoding import sample_of
-from ._item_table import Table, has_margin, measure
-from ._items import Item, current_item, item_of, items_in
+from . import _suspects as suspects
+from ._item_measures import Measures
+from ._item_table import Ranking, Table
+from ._items import current_item
+from ._suspects import SPLITS
 
 # %% ../../nbs/probes/item_losses.ipynb #7f30fc35
-_SPLITS, _SAVED, _PICTURED = ("train", "valid"), 1000, 9
-_BULK = 2**18  # values; small outputs are measured many batches at a time
+_SAVED, _PICTURED = 1000, 9  # items
+_UNCOLLECTED = 1000  # batches
 _UNKNOWN = "the order in which its loader gives the items is not known"
 
 
@@ -50,53 +46,51 @@ class ItemLosses(Probe):
 
     def __init__(self, strict: bool = False) -> None:
         super().__init__(strict=strict)
-        self._tables: dict[str, Table] = {}
-        self._left_out: dict[str, str] = {}
+        self._ranking = Ranking()
         self._source: Any = None  # the learner of the latest fit, for `show`
         self._reading, self._model = Reading(), 0
-        self._words: Sequence[Any] | None = None  # for the codes of targets and predictions
-        self._averaged = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_source": None, "_tables": {}, "_order": None}  # which hold the datasets
+        ranking = Ranking()
+        ranking.left_out = self._ranking.left_out
+        return super().__getstate__() | {
+            "_source": None,
+            "_ranking": ranking,
+            "_order": None,
+        }  # which hold the datasets
 
     def before_fit(self) -> None:
         if self._model != (model := id(unwrap(self.learn.model))) or self._source is not self.learn:
-            self._tables = {}
-        self._source, self._model, self._reading, self._left_out = self.learn, model, self.this_fit.reading, {}
-        self._kept: dict[tuple[str, int], Item] = {}
+            self._ranking = Ranking()
+        self._source, self._model, self._reading, self._ranking.left_out = self.learn, model, self.this_fit.reading, {}
+        self._kept: suspects.Items = {}
         self._order: Order | None = None
-        for table in self._tables.values():
+        for table in self._ranking.tables.values():
             table.met[:] = False
 
     def before_train(self) -> None:
-        self._split, self._order = _SPLITS[not self.learn.training], Order(self.learn)
-        self._waiting: list[tuple[Tensor, Tensor]] = []
-        self._shapes: Any = None  # of the output and the target of those that wait
-        self._room = 1
-        self._measured: list[Tensor] = []
-        self._indices: list[Sequence[int]] = []
-        dataset, table = getattr(loaders.local(self.learn.dl), "dataset", None), self._tables.get(self._split)
-        if not self._order.known or self._split in self._left_out:
-            self._leave_out(_UNKNOWN if loaders.batches(self.learn.dl) else "")
-        elif table is None or table.dataset is not dataset or len(table.count) != loaders.items(self.learn.dl):
-            self._tables[self._split] = Table(dataset)
+        dl, ranking = self.learn.dl, self._ranking
+        self._split, self._order = SPLITS[not self.learn.training], self.this_fit.order()
+        self._measures = Measures(self._reading.heads)
+        dataset, table = getattr(loaders.local(dl), "dataset", None), ranking.tables.get(self._split)
+        if not self._order.known or self._split in ranking.left_out:
+            self._leave_out(_UNKNOWN if loaders.batches(dl) else "")
+        elif table is None or table.dataset is not dataset or len(table.count) != loaders.items(dl):
+            ranking.tables[self._split] = Table(dataset)
         # Rows of the present suspects are kept as they pass, since the dataset may not be read for a picture.
-        suspects = list(zip(*self._ranked(2 * _PICTURED))) if self.this_run.log_dir else []
-        self._kept = {key: item for key, item in self._kept.items() if key in suspects}
-        self._wanted = {index for split, index in suspects if split == self._split}
+        leading = ranking.top(2 * _PICTURED) if self.this_run.log_dir else []
+        self._kept = {key: item for key, item in self._kept.items() if key in leading}
+        self._wanted = {index for split, index in leading if split == self._split}
 
     before_validate = before_train
 
     def _leave_out(self, reason: str) -> None:
         self._order = None
-        self._tables.pop(self._split, None)
-        if reason:
-            self._left_out.setdefault(self._split, f"The {self._split} split is left out, because {reason}.")
+        self._ranking.leave_out(self._split, reason)
 
     def before_batch(self) -> None:
         if self._order:
-            self._rows = self._order.advance(items_in(self.this_fit.batch))
+            self._rows = self._order.rows(self.learn.iter, items_in(self.this_fit.batch))
             if self._rows is None:
                 self._leave_out("its loader skips items")
 
@@ -110,64 +104,34 @@ class ItemLosses(Probe):
             return
         if fit.reading.replaced[fit.training].targets:
             return self._leave_out("a callback mixes or replaces its targets")
-        pred, yb = learn.pred, learn.yb
-        is_simple = isinstance(pred, Tensor) and len(yb) == 1 and isinstance(yb[0], Tensor)
-        with compat.no_torch_function():
-            if is_simple and self._shapes == (pred.shape, yb[0].shape):
-                # Small batches that are just like the one before are only copied, and are measured many at a time.
-                self._waiting.append((pred.detach().clone(), yb[0].clone()))
-                self._indices.append(rows)
-            else:
-                self._measure_now(rows, is_simple)
-            if len(self._waiting) >= self._room:
-                self._measure_waiting()
-            if not self._wanted.isdisjoint(rows):
+        self._measures.add(rows, learn.pred, learn.yb, None if fit.training else fit.item_losses())
+        if not self._wanted.isdisjoint(rows):
+            with unobserved():
                 for row in (row for row, index in enumerate(rows) if index in self._wanted):
                     self._kept[self._split, int(rows[row])] = current_item(learn, fit.reading, fit.batch, row)
-        if (fit.mail.size > 1 and learn.iter == learn.n_iter - 1) or (len(self._indices) > 1000 and self.sampled):
+        ends_share = fit.mail.size > 1 and learn.iter == learn.n_iter - 1
+        if ends_share or (len(self._measures.indices) > _UNCOLLECTED and self.sampled):
             self._collect()
 
-    def _measure_now(self, rows: Sequence[int], is_simple: bool) -> None:
-        learn = self.learn
-        self._measure_waiting()
-        with unobserved():
-            each = [s for head in self._reading.heads if (s := head.read(learn.pred, learn.yb))]
-            if not each or any(len(scores.target) != len(rows) for scores in each):
-                return
-            self._measured.append(measure(each))
-        if not self._indices:
-            self._describe(each[0])
-        self._indices.append(rows)
-        self._room = max(_BULK // each[0].output.numel(), 1)
-        self._shapes = (learn.pred.shape, learn.yb[0].shape) if is_simple and self._room > 1 else None
-
-    def _measure_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        with unobserved():
-            if waiting and (scores := self._reading.heads[0].pair(*map(torch.cat, zip(*waiting)))):
-                self._measured.append(measure([scores]))
-
-    def _describe(self, scores: Scores) -> None:
-        count, head = scores.output.shape[-1], scores.head
-        self._averaged, self._words = has_margin(self._reading.heads, scores), None
-        if self._averaged and (head.task == CLASSES or count == 1):
-            self._words = vocab_of(self.learn, max(count, 2), head.target) or range(max(count, 2))
-        elif self._averaged:
-            labels = vocab_of(self.learn, count, head.target) or range(count)
-            self._words = [word for label in labels for word in (f"not {label}", str(label))]
+    def _words(self) -> Sequence[Any] | None:
+        count, head = self._measures.classes, self._reading.heads[0]
+        if not self._measures.has_margin:
+            return None
+        if head.task == CLASSES or count == 1:
+            return vocab_of(self.learn, max(count, 2), head.target) or range(max(count, 2))
+        labels = vocab_of(self.learn, count, head.target) or range(count)
+        return [word for label in labels for word in (f"not {label}", str(label))]
 
     def _collect(self) -> None:
         "Bring what has been measured to the host."
-        if not (self._order and self._indices):
+        if not (self._order and self._measures.indices):
             return
-        with unobserved():
-            self._measure_waiting()
-            indices, measured = np.concatenate(self._indices), torch.cat(self._measured).numpy(force=True)
-        self._indices, self._measured, table = [], [], self._tables[self._split]
-        if not table.add(indices.astype(int), measured, self._averaged):
+        ranking, table = self._ranking, self._ranking.tables[self._split]
+        ranking.averaged, ranking.words = self._measures.has_margin, self._words()
+        if not table.add(*self._measures.collect(), ranking.averaged):
             self._leave_out("one item came with different targets")
         # The recorder's gather after this batch makes sure that the message is there in time.
-        self.this_fit.mail.post(f"items/{self._split}", self._order and (table.total, table.count, table.latest))
+        self.this_fit.mail.post(f"items/{self._split}", self._order and table.sums())
 
     def after_train(self) -> None:
         self._collect()
@@ -177,56 +141,24 @@ class ItemLosses(Probe):
 
     def after_fit(self) -> None:
         self._collect()
-        for split, table in list(self._tables.items()):
-            self._add_other_ranks(split, table)
+        ranking, kept, self._kept, self._order = self._ranking, self._kept, {}, None
+        for split, table in list(ranking.tables.items()):
+            for sums in self.this_fit.mail.read(f"items/{split}"):
+                if sums is None:
+                    ranking.leave_out(split, "another rank could not follow its items")
+                else:
+                    table.merge(*sums)
         if not self._reading.heads:
-            self._left_out = {"": "No item is ranked, because the fit's outputs could not be read against its targets."}
+            ranking.left_out = {
+                "": "No item is ranked, because the fit's outputs could not be read against its targets."
+            }
         if self.this_run.log_dir and not self.this_fit.mail.rank:
-            suspects = self._suspects(_SAVED)
-            self.log({Suspects.tag(): suspects})
-            frame = suspects.frame().head(_PICTURED)
-            kept = [self._kept.get(key) for key in zip(frame.split, frame["index"])]
-            with kept_random(self.learn):
-                samples = [self._sample(row, item) for row, item in zip(frame.itertuples(), kept) if item]
-            if samples:
-                from fastai_tbx._pictures.samples import summary
+            from fastai_tbx._pictures.samples import summary
 
+            fact = ranking.suspects(_SAVED, self._reading.heads)
+            self.log({Suspects.tag(): fact})
+            if samples := suspects.samples_of(self.learn, fact.frame().head(_PICTURED), kept, bool(ranking.words)):
                 self.log({}, [summary(tags.SUSPECTS, samples)])
-        self._kept, self._order = {}, None
-
-    def _add_other_ranks(self, split: str, table: Table) -> None:
-        for message in self.this_fit.mail.read(f"items/{split}"):
-            if message is None:
-                self._split = split
-                return self._leave_out("another rank could not follow its items")
-            total, count, latest = message
-            table.latest = np.where((count > 0)[:, None] & ~table.met[:, None], latest, table.latest)
-            table.total, table.count = table.total + total, table.count + count
-
-    def _ranked(self, limit: int | None) -> tuple[list[str], list[int]]:
-        "The split and index of the `limit` most suspect items."
-        scores = np.concatenate([np.zeros(0), *(table.scores() for table in self._tables.values())])
-        seen = np.flatnonzero(~np.isnan(scores))
-        if limit and len(seen) > limit:
-            seen = seen[scores[seen] >= np.partition(scores[seen], -limit)[-limit]]
-        places, splits = seen[np.argsort(-scores[seen], kind="stable")][:limit], list(self._tables)
-        cut = len(self._tables[splits[0]].count) if splits else 0
-        return [splits[int(place >= cut)] for place in places], np.where(places >= cut, places - cut, places).tolist()
-
-    def _suspects(self, limit: int | None) -> Suspects:
-        splits, indices = self._ranked(limit)
-        scores, rows = {split: table.scores() for split, table in self._tables.items()}, []
-        for split, index in zip(splits, indices):
-            table = self._tables[split]
-            loss, *codes, _ = table.latest[index].tolist()
-            shown = [self._words[int(code)] for code in codes] if self._words else codes
-            name = name_of_item(table.dataset, index)
-            name = name if isinstance(name, str | int | float) else str(name)
-            rows.append((split, index, name, *shown, loss, float(scores[split][index])))
-        measures = " + ".join(head.measure for head in self._reading.heads)
-        ranking = "the largest other logit less the label's, averaged over the fit" if self._averaged else "the loss"
-        columns = dict(zip(Suspects.COLUMNS, map(list, zip(*rows))))
-        return Suspects(columns, f"the latest {measures}" if measures else "", ranking, list(self._left_out.values()))
 
     def to_frame(self, split: str | None = None) -> pd.DataFrame:
         """A row for each item that was seen, with the most suspect first; only those of `split` if it is given.
@@ -234,41 +166,16 @@ class ItemLosses(Probe):
         The columns are `split`, `index` (in that split's dataset), `item` (its name), `target`, `prediction`, `loss`
         and `score`. `.attrs` says what the last two measure, and which rows were left out.
         """
-        if split not in (None, *_SPLITS):
+        if split not in (None, *SPLITS):
             raise ValueError(f'split must be "train", "valid" or None, not {split!r}')
-        frame = self._suspects(None).frame()
+        frame = self._ranking.suspects(None, self._reading.heads).frame()
         return frame if split is None else frame[frame.split == split].reset_index(drop=True)
-
-    def _sample(self, row: Any, item: Item) -> Sample:
-        sample = sample_of(self._source, loaders.local(self._source.dls[_SPLITS.index(row.split)]), item)
-        if self._words:  # the table's prediction is the latest, and the kept row may be older
-            sample.targets, sample.predictions = {"target": row.target}, {"prediction": row.prediction}
-            sample.right = row.target == row.prediction
-        sample.notes = {"item": str(row.item), "split": row.split, "score": f"{row.score:.3g}"}
-        return sample
 
     def show(self, n: int = 9) -> pd.DataFrame | None:
         "Draw the `n` most suspect items with their names. Items that are not pictures are returned as a table."
-        from fastai_tbx._pictures import samples as drawing
-        from fastai_tbx._pictures.vision import is_pictured, picture
-
-        frame, samples = self._suspects(positive("n", n)).frame(), []
+        frame = self._ranking.suspects(positive("n", n), self._reading.heads).frame()
         if frame.empty or self._source is None:
-            raise ValueError(
-                " ".join(["There are no items to show.", *(self._left_out.values() or ["Fit a learner first."])])
-            )
-        with twin_of(self._source) as twin:
-            twin.evaluate()
-            for row, index in zip(frame.itertuples(), frame["index"]):
-                given = tuple(next(iter(loaders.subset_loader(self._source, _SPLITS.index(row.split), [index]))))
-                xb, yb = twin.split(given)
-                pred = () if any(self._reading.replaced.get(False, ())) else twin.predict(xb)  # no callback runs here
-                item = item_of(Reading(self._reading.heads), False, Batch(given, xb, yb), pred, 0)
-                samples.append(self._sample(row, item))
-        if not all(map(is_pictured, samples)):
-            return pd.DataFrame(map(drawing.cells, samples))
-        image = picture(samples)
-        axes = plt.figure(figsize=(image.width / 96, image.height / 96), dpi=96).add_axes((0, 0, 1, 1))
-        axes.imshow(image)
-        axes.axis("off")
-        return None
+            reasons = self._ranking.left_out.values() or ["Fit a learner first."]
+            raise ValueError(" ".join(["There are no items to show.", *reasons]))
+        items = suspects.read_items(self._source, self._reading, frame)
+        return suspects.show(suspects.samples_of(self._source, frame, items, bool(self._ranking.words)))

@@ -7,19 +7,18 @@ __all__ = ['NonFiniteWatch']
 
 # %% ../../nbs/probes/nonfinite.ipynb #c4df3e60
 import math
-import warnings
-from contextlib import suppress
 from typing import Any
 
 import torch
 from fastai.callback.core import CancelBatchException, CancelFitException
 from torch.nn.parameter import is_lazy
 
+from .._console import warn
 from .._events import tags
 from .._events.facts import Origin
 from .._observe.model import device_of, loss_scale, modules, parameters, scales_loss
-from .._observe.transfer import Transfer
-from .._observe.twin import Moment
+from .._stats.transfer import Transfer
+from .._twin.twin import Moment
 from ..probe import Probe
 from . import _origin as origin
 
@@ -32,7 +31,7 @@ class NonFiniteWatch(Probe):
         strict: Raise this probe's errors instead of warning.
     """
 
-    run_valid, all_ranks = False, True
+    run_valid, all_ranks, needs_weights = False, True, True
 
     def __init__(self, stop: bool = False, strict: bool = False) -> None:
         super().__init__(strict=strict)
@@ -85,9 +84,12 @@ class NonFiniteWatch(Probe):
         self._scaled = self._scaled and loss_scale(self.learn) > 1
 
     def _locate(self, moment: Moment, loss_is_bad: bool) -> None:
-        with suppress(Exception):  # a replay can fail, as under reentrant checkpointing; `infer` needs none
+        why = "a replay of the batch was finite"
+        try:
             self._blame = (origin.trace_forward if loss_is_bad else origin.trace_backward)(self.learn, moment)
-        self._blame = self._blame or origin.infer(self.learn, loss_is_bad)
+        except Exception as error:  # as under reentrant checkpointing; the warning about the NaN tells of it
+            why = f"the batch could not be replayed ({type(error).__name__})"
+        self._blame = self._blame or origin.infer(self.learn, loss_is_bad, why)
         self.this_fit.mail.post("nonfinite", (self.this_fit.mail.rank, self._blame))
 
     def _read_norms(self) -> None:
@@ -112,7 +114,7 @@ class NonFiniteWatch(Probe):
         if reports:
             self._report(*min(reports, key=lambda r: (not r[1].traced, r[1].phase == "backward", r[0])))
             if self.stop and not self._stops():
-                warnings.warn("The fit goes on, since not every rank has NonFiniteWatch(stop=True).", stacklevel=2)
+                warn("The fit goes on, since not every rank has NonFiniteWatch(stop=True).")
             elif self.stop:
                 for buffer, before in self._buffers_before:
                     if origin.is_bad(buffer):
@@ -133,4 +135,4 @@ class NonFiniteWatch(Probe):
         self.origin = Origin(self.step, blame.module, blame.phase, rank, message, blame.advice)
         self.log({Origin.tag(): self.origin, tags.NONFINITE: f"{message}\n\n{blame.advice}"})
         if not self.this_fit.mail.rank:
-            warnings.warn(f"{message} {blame.advice}", stacklevel=2)
+            warn(f"{message} {blame.advice}")

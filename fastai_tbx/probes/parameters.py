@@ -24,8 +24,9 @@ from torch.nn.parameter import is_lazy
 
 from .._events import tags
 from .._observe.model import find_cb, loss_scale, named_parameters, scales_loss
-from .._observe.stats import MAX_CHARTED, Stats, spread
-from .._observe.together import Snapshot, Together
+from .._stats.pool import MAX_CHARTED, Stats
+from .._stats.sampling import spread
+from .._stats.together import Snapshot, Together
 from ..probe import Probe
 from ._history import Steps
 
@@ -44,7 +45,7 @@ class ParameterStats(Probe):
         strict: Raise this probe's errors instead of warning.
     """
 
-    run_valid = False
+    run_valid, needs_weights = False, True
 
     def __init__(self, every: int | None = None, strict: bool = False) -> None:
         super().__init__(every, strict)

@@ -9,22 +9,23 @@ __all__ = ['tensorboard_log', 'SamplePredictions']
 import math
 from typing import Any
 
-import torch
 from plum import dispatch
-from torch import Tensor
 
 from .._events import tags
 from .._loop.member import positive
 from .._observe import loaders
-from .._observe.identity import Order, name_of_item
-from .._observe.kept import Kept
-from .._observe.reading import Reading
-from .._observe.stats import spread
+from .._observe.model import has_sharded_weights, is_gan
 from .._observe.tensors import unobserved
-from .._observe.twin import kept_random, twin_of
+from .._reading.identity import Order, name_of_item
+from .._reading.reading import Reading
+from .._reading.rows import items_in, listed_items
+from .._stats.sampling import spread
+from .._stats.transfer import Transfer
+from .._twin.kept import Kept
+from .._twin.twin import twin_of
 from ..probe import Probe
-from ._decoding import sample_of, shown_by_fastai
-from ._items import Item, current_item, item_of, items_in, listed_items
+from ._decoding import decoder, sample_of, shown_by_fastai
+from ._items import Item, current_item, item_of
 
 # %% ../../nbs/probes/predictions.ipynb #c1d16281
 @dispatch
@@ -42,20 +43,11 @@ def _is_users(*args: Any) -> bool:
     return not method.__module__.startswith(("fastai_tbx.", "fastai.callback."))
 
 # %% ../../nbs/probes/predictions.ipynb #77b5983c
-class _Arriving:
-    "A tensor on its way to the host. By `after_batch` the recorder has waited for the device, so reading it is free."
+def _badness(loss: float) -> tuple[bool, float]:
+    "A NaN is worse than any number. An item of which no target counts has minus infinity, and is never shown."
+    return (True, 0.0) if math.isnan(loss) else (False, loss)
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.host, self.event = tensor.to("cpu", non_blocking=tensor.is_cuda), None
-        if tensor.is_cuda:
-            self.event = torch.cuda.current_stream(tensor.device).record_event()
 
-    def tolist(self) -> list[float]:
-        if self.event is not None and not self.event.query():
-            self.event.synchronize()
-        return self.host.tolist()
-
-# %% ../../nbs/probes/predictions.ipynb #c4397d63
 class SamplePredictions(Probe):
     """Write `Sample results` and `Worst losses` after each epoch. `log_preds=True` adds it.
 
@@ -65,14 +57,18 @@ class SamplePredictions(Probe):
     """
 
     run_train, needs_run, needs_reading = False, True, True
-    _losses: _Arriving | None = None
+    _losses: Transfer | None = None
 
     def __init__(self, n_preds: int = 9, strict: bool = False) -> None:
         super().__init__(strict=strict)
         self.n_preds = positive("n_preds", n_preds)
 
     def before_fit(self) -> None:
-        self._kept = Kept(self.n_preds), Kept(self.n_preds)  # of training and of validation
+        rows = 0 if has_sharded_weights(self.learn) else self.n_preds  # there is no twin to run them
+        self._kept = [Kept(rows), Kept(rows)]  # of training and of validation
+
+    def after_fit(self) -> None:
+        self._kept = []
 
     def before_epoch(self) -> None:
         self._fixed: list[Item] = []
@@ -82,49 +78,52 @@ class SamplePredictions(Probe):
         self._order: Order | None = None
 
     def before_validate(self) -> None:
-        dl, self._order = self.learn.dl, Order(self.learn)
+        dl, self._order = self.learn.dl, self.this_fit.order()
         rows = math.ceil(loaders.items(dl) / (dl.world_size if loaders.is_sharded(dl) else 1))
         self._wanted = [] if loaders.is_shuffled(dl) else spread(range(rows or self.n_preds), self.n_preds)
 
     def watch(self) -> None:
-        "Keep the first rows of a shuffled validation set, and the first training rows in case there is none."
+        "Keep the first batches of a shuffled validation set, and of training until there has been a validation."
         fit, self._losses = self.this_fit, None
-        if fit.epoch == fit.first_epoch and (fit.training or not self._wanted) and not listed_items(fit.batch):
+        if not fit.training and not self.learn.iter:
+            self._kept[0] = Kept(0)
+        if (fit.training or not self._wanted) and not listed_items(fit.batch):
             self._kept[not fit.training].add(self.learn, fit.batch)
 
     def after_loss(self) -> None:
-        learn, fit = self.learn, self.this_fit
-        with unobserved():
-            each = [scores for head in fit.reading.heads if (scores := head.read(learn.pred, learn.yb))]
-            if each and all(len(scores.target) == items_in(fit.batch) for scores in each):
-                self._losses = _Arriving(torch.stack([scores.item_losses() for scores in each]).sum(0))
+        "By `after_batch` the recorder has waited for the device, so reading the losses is then free."
+        if (losses := self.this_fit.item_losses()) is not None:
+            self._losses = Transfer([losses])
 
     def after_batch(self) -> None:
         learn, fit, size = self.learn, self.this_fit, items_in(self.this_fit.batch)
-        indices = self._order.advance(size) if self._order else None
+        indices = self._order.rows(learn.iter, size) if self._order else None
         fixed = [row - self._seen for row in self._wanted if 0 <= row - self._seen < size]
         arriving, self._losses, self._seen = self._losses, None, self._seen + size
         if not fit.has_loss:
             return
-        losses = arriving.tolist() if arriving else []
-        bar = self._worst[-1][0] if len(self._worst) == self.n_preds else -math.inf
+        losses = arriving.arrays()[0].tolist() if arriving else []
+        ranks = list(map(_badness, losses))
+        bar = _badness(self._worst[-1][0]) if len(self._worst) == self.n_preds else _badness(-math.inf)
         real = range(int(min(len(losses), loaders.own_rows(learn.dl) - self._seen + size)))  # the rest is DDP's padding
-        worse = sorted((row for row in real if losses[row] > bar), key=lambda row: -losses[row])[: self.n_preds]
+        worse = sorted((row for row in real if ranks[row] > bar), key=ranks.__getitem__, reverse=True)[: self.n_preds]
         with unobserved():
             self._fixed += [current_item(learn, fit.reading, fit.batch, row) for row in fixed]
             for row in worse:
                 index = None if indices is None else int(indices[row])
                 self._worst.append((losses[row], index, current_item(learn, fit.reading, fit.batch, row)))
-        self._worst = sorted(self._worst, key=lambda entry: -entry[0])[: self.n_preds]
+        self._worst = sorted(self._worst, key=lambda entry: _badness(entry[0]), reverse=True)[: self.n_preds]
 
     def _predict(self, ds_idx: int) -> list[Item]:
-        items: list[Item] = []
-        with twin_of(self.learn) as twin:
+        learn, items, kept = self.learn, list[Item](), self._kept[ds_idx]
+        if not kept.held:
+            return items
+        with twin_of(learn) as twin:
             twin.evaluate()
-            reading = Reading() if hasattr(twin.model, "gen_mode") else self.this_fit.reading
-            for batch in self._kept[ds_idx].for_twin(twin):
-                pred = twin.predict(batch.xb)
-                items += [item_of(reading, not ds_idx, batch, pred, row) for row in range(items_in(batch.given))]
+            reading = Reading() if is_gan(learn) else self.this_fit.reading
+            for batch in kept.for_twin(twin):
+                pred, rows = twin.predict(batch.xb), range(min(items_in(batch.given), self.n_preds - len(items)))
+                items += [item_of(learn, reading, not ds_idx, batch, pred, row) for row in rows]
         return items
 
     def _worst_items(self, dl: Any) -> list[Item]:
@@ -147,11 +146,11 @@ class SamplePredictions(Probe):
     def after_epoch(self) -> None:
         from fastai_tbx._pictures.samples import summary
 
-        ds_idx = int(bool(self._fixed or self._kept[1].batches))
+        ds_idx = int(bool(self._fixed or self._kept[1].held))
         dl = loaders.local(self.learn.dls[ds_idx])
         shown = {tags.SAMPLES: self._fixed or self._predict(ds_idx), tags.WORST: self._worst_items(dl)}
         self.before_epoch()
-        with kept_random(self.learn):
+        with decoder(self.learn, dl) as dl:
             for tag, items in shown.items():
                 if items and not (tag == tags.SAMPLES and self._log_by_user(items, dl)):
                     self.log({}, [summary(tag, [sample_of(self.learn, dl, item) for item in items])])

@@ -19,12 +19,13 @@ from .._events.spool import destination_of
 from .._loop.progress import Part
 from .._loop.run_state import open_writer
 from .._loop.shadow import LoopCallback
-from .._observe.kept import Kept
+from .._observe import kinds
 from .._observe.layers import select
 from .._observe.loaders import batches
-from .._observe.model import eager, unwrap
-from .._observe.reading import declared_scores
-from .._observe.twin import twin_of
+from .._observe.model import eager, has_sharded_weights, unwrap
+from .._reading.reading import declared_scores
+from .._twin.kept import Kept
+from .._twin.twin import twin_of
 from ..probe import Probe
 from ._features import MAX_POINTS, FeatureWatch, Points
 
@@ -34,7 +35,7 @@ def _find(learn: Learner, layer: nn.Module | str | None) -> nn.Module | None:
 
 # %% ../../nbs/probes/projector.ipynb #bb97973b
 class _Projector(Probe):
-    "What `projector=True` adds: the validation set's features after each epoch, or else kept training rows'."
+    "What `projector=True` adds: the validation set's features after each epoch, or else kept training batches'."
 
     needs_run = needs_reading = True
 
@@ -46,7 +47,7 @@ class _Projector(Probe):
         _find(self.learn, self.layer)
 
     def before_fit(self) -> None:
-        self._kept = Kept(0 if batches(self.learn.dls[1]) else MAX_POINTS)
+        self._kept = Kept(0 if batches(self.learn.dls[1]) or has_sharded_weights(self.learn) else MAX_POINTS)
 
     def before_epoch(self) -> None:
         self._points = Points(batches(self.learn.dls[1]))
@@ -54,8 +55,7 @@ class _Projector(Probe):
     def watch(self) -> FeatureWatch | None:
         learn, fit = self.learn, self.this_fit
         if fit.training:
-            if fit.epoch == fit.first_epoch:
-                self._kept.add(learn, fit.batch)
+            self._kept.add(learn, fit.batch)
             return None
         self._watching = FeatureWatch(learn.model, _find(learn, self.layer))
         return self._watching
@@ -69,8 +69,8 @@ class _Projector(Probe):
 
     def after_validate(self) -> None:
         learn, points = self.learn, self._points
-        if not points.batches:
-            points = Points(len(self._kept.batches))
+        if self._kept.held:
+            points = Points(len(self._kept.held))
             with twin_of(learn) as twin:
                 twin.evaluate()
                 for _, xb, yb in self._kept.for_twin(twin):
@@ -123,8 +123,8 @@ def _tables(learn: Learner | None, layer: nn.Module | None) -> dict[str, tuple[A
     model: Any = unwrap(learn.model)
     classes = getattr(learn.dls, "classes", None)
     if isinstance(classes, dict) and classes:  # tabular or collaborative filtering
-        columns = [model.user, model.item] if hasattr(model, "u_weight") else list(learn.dls.cat_names)
-        layers = [model.u_weight, model.i_weight] if hasattr(model, "u_weight") else getattr(model, "embeds", [])
+        columns = [model.user, model.item] if kinds.is_a(model, kinds.DOT_BIAS) else list(learn.dls.cat_names)
+        layers = [model.u_weight, model.i_weight] if kinds.is_a(model, kinds.DOT_BIAS) else getattr(model, "embeds", [])
         tables = {name: (table, classes[name]) for name, table in zip(columns, layers) if layer in (None, table)}
         if tables:
             return tables

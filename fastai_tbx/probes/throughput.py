@@ -9,15 +9,14 @@ __all__ = ['Throughput']
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from .._events import tags
 from .._observe import loaders
 from .._observe.model import device_of
+from .._reading.rows import certain_items
 from ..probe import Probe
 
 # %% ../../nbs/probes/throughput.ipynb #3db6b7ea
@@ -32,18 +31,6 @@ def _peak_memory(device: torch.device) -> dict[str, float]:
     return {tags.PEAK_MEMORY: peak / (2**20 if sys.platform == "darwin" else 2**10)}
 
 # %% ../../nbs/probes/throughput.ipynb #30dbf26e
-def _lengths(part: Any) -> Iterator[int]:
-    "How many items each thing in `part` seems to hold. A list holds one of each, and a tuple or dict holds parts."
-    are_texts = isinstance(part, tuple) and part and isinstance(part[0], str)
-    if isinstance(part, PackedSequence):
-        yield int(part.batch_sizes[0])  # which is always on the host
-    elif isinstance(part, list) or getattr(part, "ndim", 0) > 0 or are_texts:
-        yield len(part)
-    elif isinstance(part, tuple | Mapping):
-        for inner in part.values() if isinstance(part, Mapping) else part:
-            yield from _lengths(inner)
-
-
 def _items(dl: Any, index: int, batches: int, batch: tuple[Any, ...]) -> float:
     "The items in the `index`-th of an epoch's `batches`; NaN if that cannot be told."
     if size := loaders.batch_items(dl):
@@ -52,8 +39,7 @@ def _items(dl: Any, index: int, batches: int, batch: tuple[Any, ...]) -> float:
         total = dl.n_padded // dl.world_size if loaders.is_sharded(dl) else loaders.items(dl)
         if 0 < total - index * size <= size:
             return int(total - index * size)
-    lengths = set(_lengths(batch))
-    return lengths.pop() if len(lengths) == 1 else math.nan
+    return certain_items(batch) or math.nan
 
 # %% ../../nbs/probes/throughput.ipynb #3b5b80a6
 class Throughput(Probe):

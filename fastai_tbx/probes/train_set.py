@@ -10,14 +10,14 @@ import copy
 from typing import Any
 
 from fastai.learner import AvgLoss, Learner, Recorder, ValueMetric
-from fastai.torch_core import to_detach
-from torch import Tensor
 
 from .._loop.member import positive
-from .._observe.loaders import is_stream, subset_loader
+from .._observe.loaders import is_stream
 from .._observe.model import find_cb
-from .._observe.tensors import batch_size, plain, tensors
-from .._observe.twin import twin_of
+from .._observe.tensors import batch_size, tensors
+from .._reading.rows import same_values
+from .._twin.own_loaders import subset_loader
+from .._twin.twin import twin_of
 from ..probe import Probe
 
 # %% ../../nbs/probes/train_set.ipynb #05b91770
@@ -26,10 +26,8 @@ def _metrics(learn: Learner) -> list[Any]:
 
 
 def _rewritten(given: Any, used: Any) -> bool:
-    def same(a: Tensor, b: Tensor) -> bool:
-        return a is b or (a.shape == b.shape and plain(a).to(plain(b)).allclose(plain(b), equal_nan=True))
-
-    return not all(map(same, tensors(given), tensors(used)))
+    "No callback sees this probe's batches, so even a new shape counts."
+    return not all(a.shape == b.shape and same_values(a, b) for a, b in zip(tensors(given), tensors(used)))
 
 
 def _evaluate(learn: Learner, limit: int | None) -> list[Any]:
@@ -37,11 +35,10 @@ def _evaluate(learn: Learner, limit: int | None) -> list[Any]:
     metrics = copy.deepcopy(_metrics(learn), shared)
     for metric in metrics:
         metric.reset()
-    with twin_of(learn) as twin:
+    with twin_of(learn, reads=True) as twin:
         twin.evaluate()
         view, seen = twin.learn, 0  # what the metrics read
-        view.to_detach = lambda value, cpu=True, gather=True: to_detach(value, cpu, gather=False)
-        view.dl, view.training = subset_loader(learn, 0, limit, workers=True), False
+        view.dl = subset_loader(view.dls, 0, limit, workers=True)
         for batch in view.dl:
             view.xb, view.yb = twin.split(batch)
             if not view.yb:
@@ -65,7 +62,7 @@ class TrainSetMetrics(Probe):
         strict: Raise this probe's errors instead of warning.
     """
 
-    run_train = False
+    run_train, needs_weights = False, True
 
     def __init__(self, max_items: int | None = 2048, strict: bool = False) -> None:
         super().__init__(strict=strict)

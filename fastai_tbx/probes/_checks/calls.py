@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ..._events.evidence import Intake, Normalization
 from ..._observe import compat
 from ..._observe.layers import has_weights
-from ..._observe.model import ROOT, children
-from ..._observe.stats import Pool, fetch
+from ..._observe.model import children
 from ..._observe.tensors import tensors
 from ..._observe.watch import ModuleWatch, view_of
+from ..._stats.pool import Pool, fetch
 from .weights import looks_untrained
 
 # %% ../../../nbs/probes/checks/calls.ipynb #9a9cbc31
@@ -54,9 +54,6 @@ class CallWatch(ModuleWatch):
             seen = Normalization(self.label(module), len(x) * ranks, x.numel() // x.shape[1] * ranks)
             if not self.normalization.layer or seen.values < self.normalization.values:
                 self.normalization = seen
-
-    def label(self, module: nn.Module) -> str:
-        return f"{type(module).__name__} ({self.names[module] or ROOT})"
 
     def intakes(self) -> list[Intake]:
         found = []

@@ -13,12 +13,13 @@ import numpy as np
 from torch import Tensor
 
 from ..._events.evidence import Skill
-from ..._observe import loaders
-from ..._observe.classes import class_names
-from ..._observe.heads import CLASSES, LABELS, VALUES, Head, Scores, pick
-from ..._observe.reading import Replaced
-from ..._observe.stats import positions
+from ..._observe import budget, loaders
+from ..._observe.model import is_gan
 from ..._observe.tensors import batch_size, plain, tensors, unobserved
+from ..._reading.classes import class_names
+from ..._reading.heads import CLASSES, LABELS, VALUES, Head, Scores, pick
+from ..._reading.reading import Replaced
+from ..._stats.sampling import sample_each
 from ...probe import Probe
 from . import skill
 from .first_epoch import COMPARED, FirstEpoch
@@ -31,8 +32,8 @@ _TRAINING_TARGETS, _LATEST, _VALIDATED = 2**14, 256, 4096  # items
 
 def _predictions(scores: Scores) -> dict[str, Tensor]:
     task, classes = scores.head.task, scores.output.shape[-1]
-    room = 2**22 // (len(scores.output) * classes) if task == CLASSES else _PER_ITEM
-    scores = scores.thinned(min(max(room, 1), _PER_ITEM))
+    room = budget.floats(budget.EVIDENCE) // (len(scores.output) * classes) if task == CLASSES else _PER_ITEM
+    scores = scores.sampled(min(max(room, 1), _PER_ITEM))
     if task == CLASSES and classes == 2:  # the probability can show a signal that the verdict cannot
         guess = scores.probabilities()[..., 1]
     else:
@@ -45,18 +46,16 @@ def _targets(yb: Any, head: Head | None) -> Tensor | None:
     given = [pick(yb, head.target)] if head else tensors(yb)
     if len(given) != 1 or (target := given[0]) is None or not target.ndim or not target.numel():
         return None
-    target = (target.argmax(head.axis) if head and head.soft else plain(target)).reshape(len(target), -1)
-    if target.shape[1] > _PER_ITEM:
-        target = target.index_select(1, positions(target.shape[1], _PER_ITEM, target.device))
-    return target.clone() if head or target.shape[1] == 1 else None
+    target = sample_each(target.argmax(head.axis) if head and head.soft else plain(target), _PER_ITEM)
+    return target if head or target.shape[1] == 1 else None
 
 # %% ../../../nbs/probes/checks/data.ipynb #5c80958d
 class DataChecks(Probe):
     needs_run = needs_reading = True
 
     def before_fit(self) -> None:
-        is_gan = hasattr(self.learn.model, "gen_mode")  # whose targets are not the answers to its inputs
-        self._first = None if is_gan else FirstEpoch(self.learn)  # until that epoch ends
+        # A GAN's targets are not the answers to its inputs.
+        self._first = None if is_gan(self.learn) else FirstEpoch(self.learn)  # until that epoch ends
         self._classes: list[str] = []
         self._next_look = 256  # training targets
 
@@ -121,6 +120,7 @@ class DataChecks(Probe):
             return ["0", "1"]
         return class_names(self.learn, scores.output.shape[-1], scores.head.target)
 
+    @np.errstate(all="ignore")  # the data may hold infinities, and the user may have made warnings errors
     def _check_training(self, first: FirstEpoch, complete: bool) -> None:
         first.head, first.classes, first.complete = self._head, self._classes, complete
         replaced = self.this_fit.reading.replaced.get(True, Replaced())
@@ -143,6 +143,7 @@ class DataChecks(Probe):
             return skill.of_labels(guess, target, loss, self._classes, head.threshold)
         return skill.of_classes(guess, target, loss, self._classes)
 
+    @np.errstate(all="ignore")
     def after_epoch(self) -> None:
         whole = self.this_fit.mail.size == 1  # one rank's share of validation may hold only some of its classes
         first, self._first = self._first, None

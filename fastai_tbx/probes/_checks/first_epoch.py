@@ -8,23 +8,21 @@ __all__ = ['COMPARED', 'FirstEpoch']
 # %% ../../../nbs/probes/checks/first_epoch.ipynb #6b5f638d
 import math
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from fastai.learner import Learner
-from fastcore.foundation import L
 from numpy.typing import NDArray
 
 from ..._events.evidence import Inputs, Splits, Targets
 from ..._events.facts import Fact
-from ..._observe import loaders
-from ..._observe.heads import CLASSES, VALUES, Head
+from ..._observe import kinds, loaders
 from ..._observe.layers import pad_idx_of
-from ..._observe.reading import Replaced
-from ..._observe.stats import positions
 from ..._observe.tensors import plain, tensors
+from ..._reading.classes import tokens_of
+from ..._reading.heads import CLASSES, VALUES, Head
+from ..._reading.reading import Replaced
+from ..._stats.sampling import places
 from . import splits, training
 from .rows import Rows, Sketches, codes, identities, is_tokens
 
@@ -35,10 +33,9 @@ COMPARED = 1024  # rows, for the checks on columns
 class FirstEpoch:
     def __init__(self, learn: Learner) -> None:
         table: Any = getattr(loaders.local(learn.dls.train), "dataset", None)
-        is_table = hasattr(table, "procs")
+        is_table = kinds.is_a(table, kinds.TABULAR)
         self.headings = {"0": list(table.cat_names), "1": list(table.cont_names)} if is_table else {}
-        vocab = list(islice(getattr(learn.dls, "vocab", None) or (), 3))  # a text classifier's tokens, then its labels
-        self.words = vocab[0] if len(vocab) == 2 and isinstance(vocab[0], list | L) else []
+        self.words = tokens_of(learn)
         pad = self.words.index("xxpad") if "xxpad" in self.words else pad_idx_of(learn.model, any_model=True) or 0
         self.pad = None if is_table else pad
         self.sketches = {True: Sketches(8192, self.pad), False: Sketches(2048, self.pad)}  # by `training`
@@ -63,8 +60,8 @@ class FirstEpoch:
         if path.endswith("/bag"):
             return [f"the tokens of input {path.removesuffix('/bag')}"] * width
         size, headings = math.prod(self.sketches[True].shapes[path]), self.headings.get(path)
-        places = positions(size, width, torch.device("cpu")).tolist() if size > width else range(width)
-        return [f"column {headings[i]!r}" if headings else f"column {i} of input {path}" for i in places]
+        columns = places(size, width).tolist() if size > width else range(width)
+        return [f"column {headings[i]!r}" if headings else f"column {i} of input {path}" for i in columns]
 
     def _targets(self, training: bool) -> NDArray[Any]:
         "A row for each item, with NaN for a target that does not count."
@@ -97,7 +94,7 @@ class FirstEpoch:
             return
         if fixed := [path for path in arrays if sketches.shapes.get(path, (-1,)) != (-1,)]:
             names = [name for path in fixed for name in self._names(path, arrays[path].shape[1])]
-            columns = np.nan_to_num(np.concatenate([arrays[path][known] for path in fixed], 1))
+            columns = np.nan_to_num(np.concatenate([arrays[path][known] for path in fixed], 1), posinf=0, neginf=0)
             yield training.giveaway(columns, names, target[known], bool(self.head and self.head.task != VALUES))
         graded = [path for path in arrays if path in sketches.floats or path.endswith("/bag")]
         if self.head and self.head.task == VALUES and graded:

@@ -14,8 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._observe.stats import positions
+from ..._observe import budget
 from ..._observe.tensors import batch_size, named_tensors, plain
+from ..._stats.sampling import sample_each
 
 # %% ../../../nbs/probes/checks/rows.ipynb #639f589f
 _COLUMNS, _BUCKETS = 128, 61
@@ -33,16 +34,18 @@ def _bag(tokens: Tensor, pad: int) -> Tensor:
 
 
 class Rows:
-    "Named columns of numbers, which grow by a batch at a time."
+    "Named columns of numbers, which grow by a batch at a time until they have filled their budget."
 
     def __init__(self) -> None:
         self.parts: dict[str, list[Tensor]] = defaultdict(list)
-        self.count = 0
+        self.count, self.room = 0, budget.ROWS
 
     def add(self, size: int, columns: dict[str, Tensor]) -> None:
-        self.count += size
-        for name, values in columns.items():
-            self.parts[name].append(values)
+        row_bytes = sum(values.nbytes for values in columns.values()) // max(size, 1)
+        rows = min(size, self.room // max(row_bytes, 1))
+        self.count, self.room = self.count + rows, self.room - rows * row_bytes
+        for name, values in columns.items() if rows else ():
+            self.parts[name].append(values if rows == size else values[:rows].clone())
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         "Those that every batch had, and in one width."
@@ -62,6 +65,7 @@ class Sketches(Rows):
 
     def add_batch(self, inputs: tuple[Any, ...]) -> None:
         size, columns = batch_size(inputs), {}
+        rows = min(size, self.limit - self.count)
         for path, x in named_tensors(inputs) if self.count < self.limit else ():
             if (
                 not x.ndim
@@ -72,22 +76,21 @@ class Sketches(Rows):
                 or x.is_complex()
             ):
                 continue
-            flat = plain(x).detach().reshape(size, -1)
-            wide = flat.shape[1] > _COLUMNS
-            columns[path] = (
-                flat.index_select(1, positions(flat.shape[1], _COLUMNS, flat.device)) if wide else flat.clone()
-            )
+            x = plain(x).detach()[:rows]
+            columns[path] = sample_each(x, _COLUMNS)
             self.shapes[path] = tuple(x.shape[1:]) if self.shapes.get(path, x.shape[1:]) == x.shape[1:] else (-1,)
             self.floats |= {path} if x.is_floating_point() else set()
             if self.pad is not None and is_tokens(x) and x.shape[1] > 1:
-                columns[f"{path}/bag"] = _bag(flat, self.pad)
-        self.add(size * bool(columns), columns)
+                columns[f"{path}/bag"] = _bag(x, self.pad)
+        self.add(rows * bool(columns), columns)
 
 
 def identities(arrays: dict[str, NDArray[Any]], names: list[str]) -> NDArray[Any]:
     "For each item, the numbers that tell it from any other."
     chosen = [arrays[name] for name in names if f"{name}/bag" not in names or arrays[name].shape[1] < 8]
-    rows: NDArray[Any] = np.nan_to_num(np.concatenate(chosen, 1)) + 0.0  # which makes -0 and 0 one value
+    rows: NDArray[Any] = (
+        np.nan_to_num(np.concatenate(chosen, 1), posinf=0, neginf=0) + 0.0
+    )  # which makes -0 and 0 one value
     return rows
 
 

@@ -6,35 +6,38 @@
 __all__ = ['SetupChecks']
 
 # %% ../../../nbs/probes/checks/setup.ipynb #b80f1128
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor, nn
 
-from ..._events.evidence import Behaviour, Intake, Metrics, Normalization, Weights, Wiring
-from ..._observe.autograd import Ending
+from ..._events.evidence import Behaviour, Intake, Metrics, Normalization, Unchecked, Weights, Wiring
 from ..._observe.layers import has_weights
 from ..._observe.loaders import batch_items
-from ..._observe.model import named_modules, named_parameters
-from ..._observe.stats import sample
-from ..._observe.tensors import batch_size, map_tensors, take, unobserved
+from ..._observe.model import is_gan, named_modules, named_parameters
+from ..._observe.tensors import batch_size, unobserved
+from ..._stats.sampling import sample
+from ..._twin.endings import Ending
+from ..._twin.kept import Held
+from ..._twin.twin import NeedsOtherRanks
 from ...probe import Probe
 from . import weights
-from .behaviour import BY_DESIGN, Experiments
+from .behaviour import BY_DESIGN, Trials
 from .calls import CallWatch
-from .wiring import metrics_fact, next_token_input, wiring
+from .metrics import metrics_fact
+from .wiring import wiring
 
 # %% ../../../nbs/probes/checks/setup.ipynb #44b9e0d6
-_ROWS = 5
+_NEED_ENDINGS = "output_mismatch", "target_mismatch"
+_NEED_BASELINE = *_NEED_ENDINGS, "random_in_eval", "batch_mixing", "sees_future"
 
 
 @dataclass
 class _FirstBatch:
     "What the events of a fit's first batch hand on to each other."
 
-    size: int
-    xb: tuple[Any, ...]  # a copy of its first rows
+    xb: Held
     calls: CallWatch
     untended: weights.Untended = field(default_factory=lambda: weights.Untended({}, [], set()))
     before: dict[str, Tensor] = field(default_factory=dict)  # samples of the tensors that no optimizer holds
@@ -42,11 +45,11 @@ class _FirstBatch:
 
 # %% ../../../nbs/probes/checks/setup.ipynb #df2dbe85
 class SetupChecks(Probe):
-    needs_run = needs_reading = True
+    needs_run = needs_reading = needs_weights = True
 
     def before_fit(self) -> None:
-        self._due, self._metrics_due = not hasattr(self.learn.model, "gen_mode"), True  # a GAN's halves take turns
-        self._behaviour = Behaviour()
+        self._due, self._metrics_due = not is_gan(self.learn), True  # a GAN's halves take turns
+        self._behaviour, self._unchecked = Behaviour(), Unchecked([])
         self._first: _FirstBatch | None = None
 
     def watch(self) -> CallWatch | None:
@@ -55,10 +58,27 @@ class SetupChecks(Probe):
             self._check_modes()
         if not (self._due and fit.training):
             return None
-        size = batch_size(learn.xb)
-        xb = map_tensors(Tensor.clone, take(learn.xb, slice(_ROWS), size))
-        self._first = _FirstBatch(size, xb, CallWatch(learn.model, learn.xb, fit.mail.size))
+        self._first = _FirstBatch(Held(learn.xb), CallWatch(learn.model, learn.xb, fit.mail.size))
         return self._first.calls
+
+    def _leave(self) -> None:
+        self._first = None  # of a batch that raised
+        super()._leave()
+
+    def _leave_unchecked(self, *kinds: str) -> None:
+        self._unchecked.kinds += kinds
+        self.log({Unchecked.tag(): self._unchecked})
+
+    @contextmanager
+    def _checking(self, *kinds: str) -> Iterator[None]:
+        "A crash in here leaves `kinds` unchecked, and the other checks go on."
+        try:
+            yield
+        except NeedsOtherRanks:  # which is no crash: the twin has declined
+            self._leave_unchecked(*kinds)
+        except Exception as error:
+            self._leave_unchecked(*kinds)
+            self._fail(error, f"The check for {', '.join(kinds)}")
 
     def _check_modes(self) -> None:
         "A callback may have put the model back into training mode for validation."
@@ -81,28 +101,37 @@ class SetupChecks(Probe):
             self._record(first, self._experiment(first))
         if self._metrics_due and self.sampled and len(heads) == 1:
             self._metrics_due = False
-            with suppress(Exception):
-                fact = metrics_fact(self.learn, heads[0])
+            with self._checking("metric_mismatch"):
+                fact, passed_over = metrics_fact(self.learn, heads[0])
                 self._metrics_due = fact is None and self.this_fit.epoch == self.this_fit.first_epoch
                 self.log({Metrics.tag(): fact} if fact else {})
+                if passed_over:
+                    self._leave_unchecked("metric_mismatch")
 
     def _experiment(self, first: _FirstBatch) -> dict[str, Ending]:
         "Fill in the behaviour and the spare parameters, and return how each output ends."
-        learn, head, endings = self.learn, next(iter(self.this_fit.reading.heads), None), dict[str, Ending]()
+        learn, head, trials = self.learn, next(iter(self.this_fit.reading.heads), None), None
         ran, first.spare = weights.without_gradient(learn, first.calls.called, first.untended.used)
-        with suppress(Exception):
-            trials = Experiments(learn, first.xb, min(first.size, _ROWS), head)
-            endings, yb = trials.endings, take(learn.yb, slice(_ROWS), first.size)
+        # A branch that leads nowhere does no harm, and neither does a trained body that runs without gradients.
+        new = {name: p for name, p in named_parameters(learn.model).items() if name in ran and weights.is_initial(p)}
+        first.spare += [] if new else ran
+        if (xb := first.xb.value()) is None:
+            self._leave_unchecked(*_NEED_BASELINE)
+            return {}
+        with self._checking(*_NEED_BASELINE):
+            # Other rows may be time steps, or the nodes of a graph.
+            trials = Trials(learn, xb, head, by_item=batch_size(xb) == batch_items(learn.dl))
+        if trials is None:
+            return {}
+        with self._checking("random_in_eval"):
             trials.repeat(self._behaviour)
-            if first.size == batch_items(learn.dl):  # or else the rows may be time steps, or the nodes of a graph
-                trials.change_neighbours(self._behaviour)
-            if (tokens := next_token_input(first.xb, yb, trials.pred, head)[0]) is not None:
-                trials.change_future(self._behaviour, tokens, yb)
-            # A branch that leads nowhere does no harm, and neither does a trained body that runs without gradients.
-            is_new = any(weights.is_initial(p) for name, p in named_parameters(learn.model).items() if name in ran)
-            if not (is_new and trials.depends_on(ran)):
-                first.spare += ran
-        return endings
+        with self._checking("batch_mixing"):
+            trials.change_neighbours(self._behaviour)
+        with self._checking("sees_future"):
+            trials.change_future(self._behaviour)
+        with self._checking("unused_parameters"):
+            first.spare += ran if new and not trials.depends_on(new) else []
+        return trials.endings
 
     def _record(self, first: _FirstBatch, endings: dict[str, Ending]) -> None:
         fit, calls, layer = self.this_fit, first.calls, ""

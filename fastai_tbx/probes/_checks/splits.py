@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+from fastai.data.core import Datasets
 from fastcore.foundation import L
 from numpy.typing import NDArray
 from torch.utils.data import Subset
@@ -52,8 +53,8 @@ def overlap(train: NDArray[Any], valid: NDArray[Any], coverage: float, margin: f
 def _listed(dataset: Any) -> list[Any]:
     if isinstance(dataset, Subset):
         return [(id(dataset.dataset), int(index)) for index in dataset.indices[:100_000]]
-    lists = getattr(dataset, "__dict__", {}).get("tls")
-    if not lists or not isinstance(items := lists[0].items, list | L) or not len(items):
+    lists = dataset.tls if isinstance(dataset, Datasets) else []
+    if not len(lists) or not isinstance(items := lists[0].items, list | L) or not len(items):
         return []
     # A number means something only to the transforms that look it up.
     source = tuple(map(id, lists[0].tfms.fs)) if isinstance(items[0], int) else None

@@ -13,16 +13,18 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from fastai.learner import Learner
+from fastai.optimizer import Optimizer, OptimWrapper
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..._events.evidence import Weights
-from ..._observe.autograd import leaves
-from ..._observe.copying import is_users
+from ..._observe.kinds import is_users
 from ..._observe.model import named_modules, named_parameters
-from ..._observe.stats import spread
 from ..._observe.tensors import tensors
+from ..._reading.autograd import leaves
+from ..._stats.sampling import spread
 
 # %% ../../../nbs/probes/checks/weights.ipynb #3accf5db
 def _is_uniform(values: NDArray[Any], bound: float) -> bool:
@@ -65,7 +67,7 @@ def _optimized(learn: Learner) -> set[int]:
     "The ids of the parameters in the learner's optimizer, and in any that a callback holds."
     held = {id(p) for group in learn.opt.param_lists for p in group}
     for value in (value for cb in learn.cbs for value in vars(cb).values()):
-        if "Optimizer" in {kind.__name__ for kind in type(value).__mro__}:
+        if isinstance(value, Optimizer | OptimWrapper | torch.optim.Optimizer):
             held |= {id(p) for group in value.param_groups for p in group["params"]}
     return held
 
