@@ -21,7 +21,7 @@ from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from fastcore.foundation import L
 
-from ._console import warn
+from ._console import told, warn
 from ._events.folder import Folder
 from ._loop.shadow import LoopCallback
 from ._observe import compat, loaders
@@ -120,7 +120,7 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
                 raise
             doctor.findings = Findings(lacking=KINDS)
             left_out = f"Without the parts of {', '.join(cast.partial)} that could log or save"
-            return [f"{left_out}, the learner raised {type(error).__name__}: {error}. {_UNCHECKED}"]
+            return [f"{left_out}, the learner raised {told(error)}. {_UNCHECKED}"]
     return [str(warning.message) for warning in caught or () if Path(__file__).parent in Path(warning.filename).parents]
 
 # %% ../nbs/checkup.ipynb #13e0f012

@@ -16,11 +16,13 @@ import pytest
 import torch
 import torch._dynamo  # DDP needs it, and importing it before the fork saves seconds each time
 import torch.distributed as dist
-from fastai.basics import Callback, FetchPredsCallback, accuracy
+from fastai.basics import Callback, FetchPredsCallback, OptimWrapper, accuracy
 from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.distributed import DistributedDL, DistributedTrainer
 from helpers import At, Board, CpuAmp, board, digits, fingerprint, free_port, on_gpu, throw
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 from zoo import ZOO
 
@@ -33,6 +35,7 @@ from fastai_tbx.all import (
     StepInspector,
     TensorBoardCallback,
     TrainSetMetrics,
+    checkup,
     read_run,
 )
 
@@ -352,6 +355,30 @@ def items_and_checks(rank, folder):
     labels = [int(learn.dls[split == "valid"].dataset[index][1]) for split, index in zip(table.split, table["index"])]
     assert table.target.tolist() == labels and (table.split == "valid").sum() == 11 and len(table) == 43
     assert rank or (cb.doctor.findings[0].kind == "output_mismatch" and "batch_mixing" in cb.doctor.findings.lacking)
+
+
+def sharded_weights(rank, folder):
+    "Under FSDP2 the losses and metrics are logged, and what reads the weights stands down with one note."
+
+    def fit(*cbs):
+        learn = digits(opt_func=lambda params, lr: OptimWrapper(opt=torch.optim.SGD(params, lr)))
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        fully_shard(learn.model[0], mesh=mesh), fully_shard(learn.model, mesh=mesh)
+        learn.fit(2, 0.1, cbs=cbs)
+        return learn
+
+    expected = fit().recorder.values
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        learn = fit(cb := board(folder / "run", projector=True))
+    notes = [str(warning.message) for warning in caught if "fastai_tbx" in warning.filename]
+    assert learn.recorder.values == expected and len(notes) == (not rank) and all("sharded" in note for note in notes)
+    with warnings.catch_warnings(action="ignore"):
+        assert checkup(learn).checked == []
+    if not rank:
+        seen = Board(folder / "run")
+        assert seen.values("accuracy") == [row[-1] for row in expected] and len(seen.steps("raw_loss")) == 8
+        assert seen.under("act_std/") and seen.steps("Sample results") == [4, 8] and not seen.under("weight_norm/")
+        assert {"output_mismatch", "batch_mixing"} <= set(cb.doctor.findings.lacking)
 
 
 def as_rank(scenario, rank, size, port, folder):

@@ -1,5 +1,6 @@
 """The path through CUDA: half precision, generators and waits, and on a real GPU cuDNN, CUDA graphs and NCCL too."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,13 +12,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fastai.basics import Learner, OptimWrapper, set_seed
-from helpers import At, Board, bare, board, digits, fingerprint, on_gpu, tensor_learner
+from fastai.basics import DataLoaders, Learner, OptimWrapper, set_seed
+from helpers import At, Board, bare, board, digits, fingerprint, on_gpu, tensor_learner, throw
 from torch import nn
 from torchvision.models import resnet18
 from zoo import ZOO
 
-from fastai_tbx.all import ActivationStats, NonFiniteWatch, ParameterStats, TrainSetMetrics, checkup, export_graph
+from fastai_tbx.all import (
+    ActivationStats,
+    NonFiniteWatch,
+    ParameterStats,
+    TensorBoardCallback,
+    TrainSetMetrics,
+    checkup,
+    export_graph,
+)
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:NaN or Inf")]
 PRECISIONS = {"fp32": lambda learn: learn, "fp16": Learner.to_fp16, "bf16": Learner.to_bf16}
@@ -226,3 +235,24 @@ def test_ranks_with_sync_batch_norm(backend, size, tmp_path):
     command = [sys.executable, Path(__file__).with_name("rank_scenarios.py"), str(size), tmp_path, "on_one_gpu"]
     subprocess.run(command, env=os.environ | {"TEST_BACKEND": backend}, check=True)
     assert [path.read_text() for path in tmp_path.glob("on_one_gpu/rank*.txt")] == ["ok"] * size
+
+
+class Collecting(list):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info():
+            gc.collect(0 if index else 2)
+        return super().__getitem__(index)
+
+
+def test_a_worker_that_collects_the_garbage_of_an_interrupted_fit_survives(run):
+    rows = Collecting(zip(torch.randn(40, 6), torch.arange(40) % 2))
+    dls = DataLoaders.from_dsets(rows, rows, bs=8, num_workers=1, shuffle=False, device=torch.device("cuda"))
+    learn = Learner(dls, nn.Linear(6, 2), nn.CrossEntropyLoss())
+    gc.disable()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            learn.fit(1, cbs=[At("after_backward", 3, throw(KeyboardInterrupt)), board(run)])
+        learn.remove_cbs([At, TensorBoardCallback]).fit(1)
+    finally:
+        gc.enable()
+    assert len(learn.recorder.losses) == 5

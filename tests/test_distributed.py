@@ -27,7 +27,7 @@ ON_ANY = [
     "a_nan_on_another_rank",
     "items_and_checks",
 ]
-ON_TWO = ["data_that_differs_in_one_place", "accelerates_wrappers", "callbacks_on_one_rank"]
+ON_TWO = ["data_that_differs_in_one_place", "accelerates_wrappers", "callbacks_on_one_rank", "sharded_weights"]
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks ranks on Linux's loopback interface")
 

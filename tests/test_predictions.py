@@ -12,11 +12,13 @@ from fastai.basics import (
     Learner,
     TensorBase,
     TensorImage,
+    TfmdLists,
+    Transform,
     TransformBlock,
     dispatch,
     fastuple,
 )
-from fastai.vision.all import ImageBlock
+from fastai.vision.all import ImageBlock, IntToFloatTensor, PILImage, ToTensor, show_image
 from helpers import AWKWARD, Board, bare, board, digits, rendered_table, tensor_learner
 from hypothesis import given
 from hypothesis import strategies as st
@@ -232,3 +234,31 @@ def test_a_model_that_ends_in_softmax_is_not_squashed_twice(run):
 def test_an_empty_list_of_validation_items(run):
     learn = tensor_learner(torch.rand(16, 2), torch.arange(16) % 2, nn.Linear(2, 2), n_valid=0)
     assert len(tables_of(learn, run)[0]) == 9
+
+
+def test_a_nan_ranks_first_and_an_item_of_which_nothing_counts_is_left_out(run):
+    x, y = torch.rand(32, 2), torch.arange(32) % 2
+    x[11], y[3] = torch.nan, -100
+    [rows] = tables_of(tensor_learner(x, y, nn.Linear(2, 2)), run, tag="Worst losses", n_preds=16)
+    items = [int(row["item"]) for row in rows]
+    assert (items[0], list(rows[0].values())[-1]) == (11, "nan") and sorted(items) == [i for i in range(16) if i != 3]
+
+
+def test_the_siamese_recipe_on_tfmd_lists_gets_its_samples_and_checks(run):
+    class Pair(fastuple):
+        def show(self, ctx=None, **kwargs):
+            return show_image(torch.cat(self[:2], 2), title=self[2], ctx=ctx)
+
+    class MakePair(Transform):
+        def encodes(self, i):
+            return Pair(PILImage.create(_image(i)), PILImage.create(_image(i if i % 2 else 47 - i)), i % 2)
+
+    class Siamese(nn.Linear):
+        def forward(self, a, b):
+            return super().forward((a - b).abs().flatten(1))
+
+    lists = TfmdLists(range(48), MakePair(), splits=[list(range(32)), list(range(32, 48))])
+    dls = lists.dataloaders(after_item=[ToTensor], after_batch=[IntToFloatTensor], **DL_KW)
+    Learner(dls, Siamese(3 * 32 * 32, 2), nn.CrossEntropyLoss()).fit(2, cbs=(tb := board(run, n_preds=1)))
+    assert [round(image.width / vision.SIDE) for image in Board(run).images("Sample results")] == [2, 2]
+    assert "leakage" in tb.doctor.findings.checked and Board(run).images("Suspect items")

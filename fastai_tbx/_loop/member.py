@@ -13,7 +13,7 @@ from typing import Any
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Recorder
 
-from .._console import warn
+from .._console import told, warn
 from . import columns, ranks
 from .fit import Fit
 from .progress import Part, Progress
@@ -118,8 +118,8 @@ class Member(LoopCallback):
         kind, what = type(error).__name__, what or type(self).__name__
         if f"{what} {kind}" not in self._warned:
             self._warned |= {f"{what} {kind}"}
-            cause = f"{what} failed at step {self.step}, and is off for this fit: {kind}: {error}"
-            warn(*cause.splitlines(), "Pass strict=True for the traceback.")
+            cause = f"{what} failed at step {self.step}, and is off for this fit: {told(error)}"
+            warn(cause, "Pass strict=True for the traceback.")
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(super().__getstate__(), _fit=None, _carrier=None, _owner=None)

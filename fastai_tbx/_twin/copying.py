@@ -50,6 +50,15 @@ def _holds_a_tensor(container: Any) -> bool:
     return any(isinstance(entry, Tensor) for entry in entries + inner)
 
 
+def _scripted(module: nn.Module) -> nn.Module:
+    "Its state is in compiled code, which can only be copied whole, and which forgets what is trainable."
+    with torch.no_grad():
+        made = copy.deepcopy(module)
+    for ours, theirs in zip(made.parameters(), module.parameters()):
+        ours.requires_grad_(theirs.requires_grad)
+    return made
+
+
 def _has_own_state(value: Any) -> bool:
     "Whether the copy needs its own `value`. Something callable may be a wrapper around the original's methods."
     of_data = isinstance(value, data.Dataset | data.Sampler | data.DataLoader | DataLoader | FilteredBase)
@@ -144,8 +153,10 @@ class Copier:
         if isinstance(value, np.ndarray):
             small = self._affords(value.nbytes)
             return self._note(value, value.copy() if small else np.broadcast_to(value, value.shape, subok=True))
-        if isinstance(value, (*GENERATORS, torch.jit.ScriptModule)):
+        if isinstance(value, GENERATORS):
             return self._note(value, copy.deepcopy(value))
+        if isinstance(value, torch.jit.ScriptModule):
+            return self._note(value, _scripted(value))
         if isinstance(value, list | dict | set | deque | tuple):
             return self._container(value) if self._affords(len(value) * _ENTRY) else value
         if isinstance(value, MethodType):

@@ -8,11 +8,10 @@ __all__ = ['INERT', 'names_in', 'home_of', 'is_maths', 'Effects']
 # %% ../../nbs/twin/effects.ipynb #b75365ac
 import dis
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
-from itertools import groupby
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -37,6 +36,16 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         yield from _codes(inner) if isinstance(inner, CodeType) else ()
+
+
+def _expressions(code: CodeType) -> list[list[tuple[str, Any]]]:
+    "The instructions, grouped by where they start. So what is done to `a.b[c]` is together with the load of `a`."
+    steps = [(step.opname, step.argval, step.positions or dis.Positions()) for step in dis.get_instructions(code)]
+    setting = {place.lineno for _, word, place in steps if word == "setattr"}  # which acts on an argument
+    groups = defaultdict(list)
+    for operation, word, place in steps:
+        groups[place.lineno, None if place.lineno in setting else place.col_offset].append((operation, word))
+    return list(groups.values())
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -106,8 +115,8 @@ class Effects:
         shared = {name: cell.cell_contents for name, cell in cells if cell != CellType() and name != "__class__"}
         for code in _codes(function.__code__):
             self.names |= {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
-            for _, line in groupby(dis.get_instructions(code), lambda step: step.positions and step.positions.lineno):
-                self._read_line([(step.opname, step.argval) for step in line], function.__globals__, shared)
+            for steps in _expressions(code):
+                self._read_expression(steps, function.__globals__, shared)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._visit(default, is_own=False)
         for name in names_in(function.__code__) - {"learn"} if self.owner is not None else ():
@@ -116,7 +125,7 @@ class Effects:
                 member = vars(kind).get(name)
                 self._visit(getattr(member, "fget", getattr(member, "__func__", member)), is_own=False, read=True)
 
-    def _read_line(self, steps: list[tuple[str, Any]], named: dict[str, Any], shared: dict[str, Any]) -> None:
+    def _read_expression(self, steps: list[tuple[str, Any]], named: dict[str, Any], shared: dict[str, Any]) -> None:
         loaded = [named.get(name) for op, name in steps if op == "LOAD_GLOBAL"]
         loaded += [shared.get(name) for op, name in steps if op == "LOAD_DEREF"]
         words = {word for _, word in steps if isinstance(word, str)}
@@ -128,4 +137,4 @@ class Effects:
         rebinds = any(op == "STORE_GLOBAL" or (op == "STORE_DEREF" and name in shared) for op, name in steps)
         changes = bool(words & _CHANGES) or any(op == "STORE_SUBSCR" for op, _ in steps)
         self.changes_outside |= rebinds or (changes and any(isinstance(value, _CONTAINERS) for value in loaded))
-        self.changes_outside |= any(assigned & getattr(value, "__dict__", {}).keys() for value in loaded)
+        self.changes_outside |= bool(assigned) and any(value is not None for value in loaded)

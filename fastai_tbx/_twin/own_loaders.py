@@ -80,7 +80,7 @@ def subset_loader(dls: Any, ds_idx: int, limit: int | list[int] | None, workers:
         template = source
     if not isinstance(source, DataLoader | data.DataLoader):  # such as a list of batches
         return source
-    dataset = source.dataset
+    dataset: Any = source.dataset
     if not is_stream(source):
         rows = limit if isinstance(limit, list) else spread(range(len(dataset)), limit or len(dataset))
         dataset = _unaugmented(dataset, rows)
