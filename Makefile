@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MPLBACKEND := Agg
 
-.PHONY: demo test test-slow test-cuda quick lint export check-export test-oldest test-newest constraints bench study docs
+.PHONY: demo test test-slow test-cuda quick lint export check-export test-oldest test-newest constraints bench footprint study docs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -73,6 +73,9 @@ constraints:
 bench: .venv/with-bench
 	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=1 $(BIN)/python benchmarks/speed.py $(ARGS)
 	$(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/python benchmarks/gpu.py)
+
+footprint: .venv/with-nothing
+	$(BIN)/python benchmarks/footprint.py $(ARGS)
 
 study: .venv/with-nothing
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/study.py $(ARGS)

@@ -16,7 +16,7 @@ from torch import Tensor, strided
 from ._loop.fit import optional
 from ._loop.member import Member
 
-# %% ../nbs/probe.ipynb #2dd7f338
+# %% ../nbs/probe.ipynb #09bfc146
 class Probe(Member):
     """Subclass it, add methods for fastai's events, and pass it beside a `TensorBoardCallback` or in its `probes`.
 
@@ -24,7 +24,8 @@ class Probe(Member):
     Besides `watch` and `check`, it may define `after_log(values)`, which gets the numbers and facts that all probes
     have logged just before they are written, and the pair `recorder_columns(learn)` and `recorder_values()`, which
     add to the table that a fit prints. Set `all_ranks = True` in the class to run on every rank of a distributed fit,
-    and `needs_run = True` if it is useless without a `TensorBoardCallback`.
+    `needs_run = True` if it is useless without a `TensorBoardCallback`, and `needs_weights = True` if it reads weights
+    or gradients, so that it stands down when they are sharded.
 
     Args:
         every: The training batches between two samples. `None` follows the `TensorBoardCallback`.
