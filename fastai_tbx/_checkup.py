@@ -56,7 +56,7 @@ class _Autocast:
             torch.autocast_decrement_nesting()
         torch.clear_autocast_cache()
 
-# %% ../nbs/checkup.ipynb #406d9dfb
+# %% ../nbs/checkup.ipynb #cdb4cc34
 _ITEMS = 2048, 512  # of training, and of validation
 _FORWARDS = 3  # the reading may need that many
 _UNCHECKED = "So checkup has checked nothing. A fit runs the same checks."
@@ -112,23 +112,25 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
         stack.enter_context(redirect_stdout(io.StringIO()))
         cast = cast_for(learn, theirs, twin.copier)
         if cast.refused:
-            return [f"{', '.join(cast.refused)} shapes the batches, but would also log or save them. {_UNCHECKED}"]
+            return [f"{', '.join(cast.refused)} shapes the batches, but could also leave a trace. {_UNCHECKED}"]
         try:
             _prepare(learn, twin, cast.copies).fit(1, cbs=ours)
         except Exception as error:
-            if strict or not cast.partial:  # a fit would raise it too
+            left_out = [*cast.partial, *["the model's hooks"] * twin.copier.has_left_hooks]
+            if strict or not left_out:  # a fit would raise it too
                 raise
             doctor.findings = Findings(lacking=KINDS)
-            left_out = f"Without the parts of {', '.join(cast.partial)} that could log or save"
-            return [f"{left_out}, the learner raised {told(error)}. {_UNCHECKED}"]
+            cause = f"perhaps because {', '.join(left_out)} could not take part as in a fit"
+            return [f"The learner raised {told(error)}, {cause}. {_UNCHECKED}"]
     return [str(warning.message) for warning in caught or () if Path(__file__).parent in Path(warning.filename).parents]
 
-# %% ../nbs/checkup.ipynb #13e0f012
+# %% ../nbs/checkup.ipynb #cf777752
 def checkup(learn: Learner, *, strict: bool = False) -> list[Finding]:
     """What is wrong with the set-up, model and data of `learn`, which is left exactly as it was.
 
     Args:
-        learn: A learner, trained or not. An error that a fit of it would raise is raised here too.
+        learn: A learner, trained or not. An error that a fit of it would raise is raised here too. It is a warning
+            if the cause may be one of your callbacks or hooks, which take part only so far.
         strict: Raise a check's errors. Otherwise one is a warning, and leaves its kind unchecked.
     """
     if any(map(loaders.is_stream, learn.dls.loaders[:2])):

@@ -1,7 +1,10 @@
 """`checkup` works on any learner that fits, and leaves the process as it was."""
 
 import gc
+import io
+import logging
 import random
+import shutil
 import sys
 from functools import partial
 
@@ -16,6 +19,7 @@ from fastai.basics import (
     ItemTransform,
     Learner,
     TfmdDL,
+    before_batch_cb,
     set_seed,
 )
 from fastai.callback.mixup import MixUp
@@ -143,7 +147,56 @@ def scripted():
     return learner(data.DataLoader(ROWS[:96], 16), model=torch.jit.script(learner([]).model))
 
 
+class InPlace(data.Dataset):
+    "It changes the items that it holds, which are too many to copy."
+
+    def __init__(self, hold):
+        self.x, self.y = hold(np.random.randn(12_000, 64).astype("f4")), np.random.randint(3, size=12_000)
+
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, index):
+        x = (self.x["train"] if isinstance(self.x, dict) else self.x)[index]
+        x *= 0.9
+        return torch.as_tensor(x)[:8].add_(0.1), self.y[index]
+
+
+def in_place(hold):
+    return lambda: learner(data.DataLoader(InPlace(hold), 16))
+
+
+class Distilling(Callback):
+    "With a teacher on the learner, unlabelled items of its own, and a look at the dataset."
+
+    def __init__(self):
+        self.unlabelled = TfmdDL(ROWS, bs=16, shuffle=True, num_workers=0)
+
+    def after_create(self):
+        self.learn.teacher, self.learn.gaps = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3)), []
+
+    def before_fit(self):
+        self.weight, self.batches = self.dls.train.dataset.tensors[0].std(), iter(self.unlabelled)
+
+    def after_loss(self):
+        x, _ = next(self.batches)
+        self.teacher[1].weight.data.mul_(0.9)
+        self.gaps.append(gap := (self.teacher(x).detach() - self.model(x)).square().mean())
+        self.learn.loss_grad = self.loss_grad + self.weight * gap / len(self.gaps)
+
+
+@before_batch_cb
+def widen(cb, xb, yb):
+    return (xb[0].repeat(1, 2),), yb
+
+
 SOUND = {
+    "an array changed in place": in_place(lambda x: x),
+    "a dict of arrays": in_place(lambda x: {"train": x}),
+    "a list of arrays": in_place(list),
+    "a list of tensors": in_place(lambda x: list(torch.from_numpy(x))),
+    "a teacher": lambda: learner(data.DataLoader(data.TensorDataset(X[:96], Y[:96]), 16), cbs=Distilling()),
+    "a decorated function": lambda: learner(Batches(), model=nn.Linear(16, 3), cbs=widen),
     "scripted": scripted,
     "a dropped batch of one": lambda: learner(data.DataLoader(ROWS[:65], 64, shuffle=True, drop_last=True)),
     "fastai's dropped batch of one": lambda: learner(DataLoaders.from_dsets(ROWS[:65], ROWS[96:], num_workers=0)),
@@ -221,15 +274,57 @@ def test_callbacks_that_log_or_schedule_are_left_out_and_one_that_shapes_takes_p
     assert [finding.kind for finding in checkup(learn.remove_cb(ScalingLogger))] == ["unnormalized_input"]
 
 
-def test_a_callback_that_shapes_and_logs_at_once_is_not_run_and_nothing_is_claimed():
-    class Penalty(Callback):
-        def after_loss(self):
-            HISTORY.append(penalty := self.pred.square().mean())
-            self.learn.loss_grad += penalty
+class Tracker:
+    def log(self, value):
+        HISTORY.append(value)
 
+
+class Meter:
+    def note(self, value):
+        self.last = value
+
+
+METER, TEACHER, LOG = Meter(), nn.BatchNorm1d(10), logging.getLogger(__name__)
+TRACES = {
+    "a global list": lambda cb: HISTORY.append(cb.loss),
+    "a global object": lambda cb: METER.note(cb.loss),
+    "a global model's statistics": lambda cb: TEACHER(cb.pred),
+    "an object that logs": lambda cb: cb.tracker.log(cb.loss),
+    "a logger": lambda cb: LOG.warning(cb.loss),
+    "a stream": lambda cb: print(cb.loss, file=cb.stream),
+    "an iterator": lambda cb: next(cb.unlabelled),
+    "an iterator on the learner": lambda cb: next(cb.learn.extra),
+    "a library": lambda cb: shutil.rmtree(cb.path / "old"),
+}
+
+
+@pytest.mark.parametrize("trace", TRACES)
+def test_a_callback_that_shapes_and_leaves_a_trace_is_not_run_and_nothing_is_claimed(trace, tmp_path):
+    class Penalty(Callback):
+        other = TRACES[trace]
+
+        def after_loss(self):
+            self.learn.loss_grad += self.other() is None
+
+    learn = digits(cbs=(cb := Penalty()), path=tmp_path)
+    cb.tracker, cb.stream, cb.unlabelled, learn.extra = Tracker(), io.StringIO(), iter(X), iter(X)
     with pytest.warns(UserWarning, match="Penalty shapes the batches, but .* checked nothing"):
-        found = checkup(digits(cbs=Penalty()))
+        found = checkup(learn)
     assert (found, found.checked, HISTORY) == ([], [], []) and "output_mismatch" in found.lacking
+
+
+def test_what_a_rehearsal_lacks_is_not_raised_as_the_users_error():
+    class Annealed(Callback):
+        def after_loss(self):
+            self.learn.loss_grad *= 1 + len(self.recorder.losses)
+
+    seen = {}
+    hooked = digits(loss_func=lambda pred, y: nn.functional.cross_entropy(seen.pop("logits"), y))
+    hooked.model.register_forward_hook(lambda module, args, output: seen.update(logits=output) or print(end=""))
+    for learn, cause in (digits(cbs=Annealed()), "Annealed"), (hooked, "the model's hooks"):
+        with pytest.warns(UserWarning, match=f"perhaps because {cause} could not .* checked nothing"):
+            assert checkup(learn).checked == []
+        learn.fit(1)
 
 
 def test_a_learner_that_needs_what_was_left_out_gets_a_warning_and_no_error(tmp_path):
@@ -241,6 +336,6 @@ def test_a_learner_that_needs_what_was_left_out_gets_a_warning_and_no_error(tmp_
             self.learn.xb = (self.x / self.divisor,)
 
     learn = digits(path=tmp_path, cbs=Prepared())
-    with pytest.warns(UserWarning, match="Without the parts of Prepared .* checked nothing"):
+    with pytest.warns(UserWarning, match="perhaps because Prepared .* checked nothing"):
         assert checkup(learn).checked == [] and not list(tmp_path.iterdir())
     learn.fit(1)

@@ -9,13 +9,17 @@ import torch
 from fastai.basics import CrossEntropyLossFlat, DataLoaders, Learner, Metric, RocAuc, accuracy, set_seed
 from fastai.callback.rnn import ModelResetter
 from fastai.layers import SigmoidRange
+from fastai.metrics import AccumMetric
+from fastai.test_utils import synth_learner
 from helpers import Board, board, digits, fingerprint, mlp, tensor_learner
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import ConfusionMatrixDisplay
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader
 
+from fastai_tbx._observe import budget
 from fastai_tbx._twin.effects import Effects
 from fastai_tbx._twin.endings import EndingWatch
 from fastai_tbx._twin.experiments import fewer_rows, other_future
@@ -152,6 +156,38 @@ def test_as_many_classes_as_rows_and_a_score_for_each_pair_are_told_from_mixing(
     assert [finding.kind for finding in findings_of(mixing, tmp_path / "mixing")] == ["batch_mixing"]
 
 
+def test_noise_that_depends_on_the_other_rows_draws_is_not_mixing(run):
+    class Sampling(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Gamma(super().forward(x).exp() / 9, 1).rsample().log()
+
+    assert "batch_mixing" in findings_of(digits(lambda: Sampling(64, 10), bs=32), run).lacking
+
+
+def test_time_first_batches_as_long_as_they_are_wide_are_not_taken_for_items(run):
+    class Reader(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[1][0]
+
+    def collate(items):
+        return torch.stack([x for x, _ in items], 1), torch.tensor([y for _, y in items])
+
+    items = [(torch.randn(8, 2), index % 3) for index in range(48)]
+    dls = DataLoaders(*(DataLoader(part, 8, collate_fn=collate) for part in (items[:32], items[32:])))
+    assert "batch_mixing" in findings_of(Learner(dls, Reader(2, 3), CrossEntropyLossFlat()), run).lacking
+
+
+def test_a_model_that_writes_to_large_weights_gets_no_experiment(run):
+    class Decaying(nn.Linear):
+        def forward(self, x):
+            self.table.mul_(0.5)
+            return super().forward(x)
+
+    learn = digits(lambda: Decaying(64, 10))
+    learn.model.table = torch.ones(budget.floats(budget.STATE) + 1)
+    assert "batch_mixing" in findings_of(learn, run).lacking
+
+
 @pytest.mark.parametrize("room, is_checked", [(2**20, True), (0, False)])
 def test_a_model_that_overwrites_its_input_gets_a_copy_or_no_experiment(room, is_checked, run, monkeypatch):
     class Shifting(nn.EmbeddingBag):
@@ -225,15 +261,27 @@ def test_a_crash_is_a_warning_that_leaves_its_kind_unchecked_and_raises_under_st
 
 def test_a_metric_that_crashes_on_made_up_predictions_is_a_warning(run):
     def picky(pred, target):
-        return 1 / int(pred.abs().max() < 5)
+        return [1][int(pred.abs().max() > 5)]
 
-    with pytest.warns(UserWarning, match="The check for metric_mismatch failed.*ZeroDivisionError"):
+    with pytest.warns(UserWarning, match="The check for metric_mismatch failed.*IndexError"):
         digits(metrics=picky).fit(1, cbs=TensorBoardCallback(run))
     assert "metric_mismatch" in diagnose(run).lacking
 
 
-def test_a_metric_that_declines_the_batch_is_not_checked_and_no_crash(run):
-    learn = digits(n=300, n_valid=200, metrics=[accuracy, RocAuc()])  # a batch of 8 cannot have all ten classes
+def test_a_metric_may_divide_by_the_error(run):
+    def psnr(pred, target):
+        return 10 * math.log10(1 / (pred - target).square().mean().item())
+
+    assert "metric_mismatch" in findings_of(synth_learner(metrics=psnr), run).lacking
+
+
+def by_patient(pred, target):
+    return accuracy(pred.reshape(-1, 5, 10).mean(1), target[::5])
+
+
+@pytest.mark.parametrize("metric", [RocAuc(), AccumMetric(by_patient, flatten=False)])
+def test_a_metric_that_declines_the_batch_is_not_checked_and_no_crash(metric, run):
+    learn = digits(n=300, n_valid=200, metrics=[accuracy, metric])  # a batch of 8 has neither ten classes nor fives
     assert "metric_mismatch" in findings_of(learn, run).lacking
 
 
@@ -296,6 +344,7 @@ ESCAPING = [
     lambda pred, target: [print(row) for row in pred],
     lambda pred, target, seen=[]: seen.append(pred),
     lambda pred, target: setattr(Best, "best", 1),
+    lambda pred, target: ConfusionMatrixDisplay.from_predictions(target, pred),
     lambda pred, target: (lambda: noted(pred, target))(),
 ]
 

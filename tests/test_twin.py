@@ -1,10 +1,12 @@
 """An extra forward runs on a twin, and the fit's data and schedules are never used again."""
 
+import gc
 import itertools
 import os
 import random
 import threading
 import tracemalloc
+from argparse import Namespace
 from collections import deque
 
 import numpy as np
@@ -126,6 +128,48 @@ def test_the_models_own_hooks_fire_on_the_twin_and_no_others(capsys):
     with hook_outputs([learn.model[3]]) as hooks, twin_of(learn) as twin:
         assert twin.predict((x,)).equal(expected)
         assert (seen, hooks.stored[0], capsys.readouterr().out) == ([], None, "")
+
+
+def test_a_librarys_hooks_on_its_own_model_fire_on_the_twin():
+    "As when transformers gathers hidden states. Here the library is `json`."
+    hidden = type("Hidden", (nn.Linear,), {"__module__": "json"})
+
+    def gather(module, args, output):
+        REPLAY.append(module)
+
+    gather.__module__ = "json.hooks"
+    for kind, fired in (hidden, 1), (nn.Linear, 0):
+        REPLAY.clear()
+        (model := kind(2, 2)).register_forward_hook(gather)
+        Copier().whole(model)(torch.ones(2))
+        assert len(REPLAY) == fired
+
+
+def test_a_hook_that_removes_itself_when_it_is_collected():
+    class Saved:
+        def __init__(self, module):
+            self.handle = module.register_forward_hook(self.save)
+
+        def save(self, module, args, output):
+            self.output = output
+
+        def __del__(self):
+            self.handle.remove()
+
+    model = nn.Linear(2, 2)
+    model.saved = Saved(model)
+    copied = Copier().whole(model)
+    assert copied(torch.ones(2)) is copied.saved.output and not hasattr(model.saved, "output")
+    del copied
+    gc.collect()
+    assert model(torch.ones(2)) is model.saved.output
+
+
+def test_a_counter_in_the_models_arguments_is_the_twins_own():
+    learn = digits(lambda: Holds(Namespace(step=0), lambda model: setattr(model.held, "step", 1)))
+    with twin_of(learn) as twin:
+        twin.predict((torch.ones(1, 64),))
+    assert (twin.model.held.step, learn.model.held.step) == (1, 0)
 
 
 class Augmented(data.Dataset):

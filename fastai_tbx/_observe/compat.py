@@ -36,7 +36,7 @@ CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buff
 COMPILED_CHILD = "_orig_mod"
 HOOKS = frozenset({"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"})
 
-# %% ../../nbs/observe/compat.ipynb #11902074
+# %% ../../nbs/observe/compat.ipynb #e653b6f9
 def uncompiled(function: Any) -> Any:
     "The function that `torch.compile` was given; `None` if `function` is not compiled."
     return getattr(function, "_torchdynamo_orig_callable", None) if inspect.isroutine(function) else None
@@ -65,6 +65,8 @@ def is_enabled(autocast: torch.autocast) -> bool:
 class OperatorMode(TorchDispatchMode):
     "Calls `before` and `after` around each of torch's operators."
 
+    supports_higher_order_operators = True  # such as `cond` and `flex_attention`, which write to nothing
+
     def before(self, namespace: str, written: list[Any]) -> None:
         "An operator is about to write to the arguments `written`."
 
@@ -76,6 +78,8 @@ class OperatorMode(TorchDispatchMode):
         return False  # or else the first operator would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return func(*args, **(kwargs or {}))
         name, written = func.overloadpacket.__name__, []
         if func._schema.is_mutable or "batch_norm" in name:  # which writes to its statistics without saying so
             specs = func._schema.arguments

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Cast', 'cast_for']
 
-# %% ../../nbs/twin/callbacks.ipynb #ae9c2c63
+# %% ../../nbs/twin/callbacks.ipynb #42dea0af
+import inspect
 from typing import Any, NamedTuple
 
 from fastai.callback import core
@@ -26,16 +27,22 @@ _BATCH = {"xb", "yb", "pred", "loss", "loss_grad", "loss_func"}
 _TWINS_OWN = {*_BATCH, "x", "y", "model"}
 _SET_THE_MODE = core.TrainEvalCallback | ModelResetter | BnFreeze
 
-# %% ../../nbs/twin/callbacks.ipynb #30534c02
+# %% ../../nbs/twin/callbacks.ipynb #2e88c334
 class Cast(NamedTuple):
     copies: list[Any]
-    partial: list[str]  # the user's callbacks that may matter, and of which something was left out
+    partial: list[str]  # those that may matter, and may not work on the twin as they do in a fit
     refused: list[str]  # those that are needed, and cannot be run
 
 
-def _effects(cb: Any) -> dict[str, Effects]:
+def _added(learn: Learner) -> dict[str, Any]:
+    "What the user or a callback has put on the learner, such as a teacher."
+    fastais = {*inspect.signature(Learner.__init__).parameters, *_TWINS_OWN, "opt", "dl", "logger", "lock"}
+    return {name: value for name, value in vars(learn).items() if name not in fastais}
+
+
+def _effects(cb: Any, added: dict[str, Any]) -> dict[str, Effects]:
     events = (event for event in _SHAPING | _PREPARING if hasattr(type(cb), event) or event in vars(cb))
-    return {event: Effects(getattr(cb, event), cb) for event in events}
+    return {event: Effects(getattr(cb, event), cb, added) for event in events}
 
 
 def _only_uses_the_twin(learn: Learner, effects: Effects) -> bool:
@@ -44,26 +51,32 @@ def _only_uses_the_twin(learn: Learner, effects: Effects) -> bool:
 
 
 def cast_for(learn: Learner, callbacks: list[Any], copier: Copier) -> Cast:
-    "Copies of those `callbacks` of `learn` that take part, deaf to their other events."
-    cast = Cast([], [], [])
+    """Copies of those `callbacks` of `learn` that take part, deaf to their other events.
+
+    The copy of `learn` gets its own copy of what they use on it."""
+    cast, added = Cast([], [], []), _added(learn)
     for cb in callbacks:
         if isinstance(cb, HookCallback):
             continue
-        effects, name = _effects(cb), type(cb).__name__
+        effects, name = _effects(cb, added), type(cb).__name__
         shaping = [event for event in effects if effects[event].assigned & _BATCH]
         is_own = is_users(type(cb).__module__) or type(cb) is core.Callback
+        names = {word for found in effects.values() for word in found.names}
         if any(effects[event].reports for event in shaping):
             cast.refused.append(name)
             continue
         if shaping or isinstance(cb, _SET_THE_MODE):
             heard = {event for event in effects if not effects[event].reports}
-        elif is_own and any(found.names & _TWINS_OWN for found in effects.values()):
+        elif is_own and names & _TWINS_OWN:
             heard = set(effects) if all(_only_uses_the_twin(learn, found) for found in effects.values()) else set()
+        elif is_own and names & {"dl", "dls"}:  # the twin's loaders share their large parts
+            heard = set()
         else:
             continue
-        if heard != set(effects):
+        if is_own or heard != set(effects):
             cast.partial.append(name)
         if heard:
+            vars(copier.copy(learn)).update({key: copier.whole(added[key]) for key in names & set(added)})
             cast.copies.append(copied := copier.instance(cb))
             vars(copied).update(dict.fromkeys(_EVENTS - heard, noop))
     return cast

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Copier']
 
-# %% ../../nbs/twin/copying.ipynb #046d38a5
+# %% ../../nbs/twin/copying.ipynb #3a279ce5
+import argparse
 import copy
 import inspect
 import math
@@ -35,14 +36,14 @@ from .._observe import budget, compat
 from .._observe.kinds import is_users
 from .._observe.model import ORIGINAL, unwrap
 from .._observe.tensors import nbytes
-from .effects import INERT, is_maths
+from .effects import INERT, home_of, is_maths
 from .generators import GENERATORS
 
 # %% ../../nbs/twin/copying.ipynb #4877b382
 _ENTRY = 256  # the bytes that an entry of a container is counted as, which also bounds the time of a copy
 _INERT = *INERT, type, Function  # a transform's `encodes` is a plum `Function`
 
-# %% ../../nbs/twin/copying.ipynb #f490dc2a
+# %% ../../nbs/twin/copying.ipynb #15dc6642
 def _holds_a_tensor(container: Any) -> bool:
     "Judged by its first entries, and theirs."
     entries = list(islice(container.values() if isinstance(container, dict) else container, 4))
@@ -62,15 +63,16 @@ def _scripted(module: nn.Module) -> nn.Module:
 def _has_own_state(value: Any) -> bool:
     "Whether the copy needs its own `value`. Something callable may be a wrapper around the original's methods."
     of_data = isinstance(value, data.Dataset | data.Sampler | data.DataLoader | DataLoader | FilteredBase)
-    known = of_data or isinstance(value, Hook | Hooks | L | SimpleNamespace)
-    closes_a_resource = hasattr(type(value), "__del__") and not isinstance(value, Hooks | nn.Module)
+    known = of_data or isinstance(value, Hook | Hooks | L | SimpleNamespace | argparse.Namespace)
+    holds_a_hook = any(isinstance(part, RemovableHandle | _Handle) for part in getattr(value, "__dict__", {}).values())
+    closes_a_resource = hasattr(type(value), "__del__") and not (holds_a_hook or isinstance(value, Hooks | nn.Module))
     return (
         (known or callable(value) or is_users(type(value).__module__))
         and hasattr(value, "__dict__")
         and not closes_a_resource
     )
 
-# %% ../../nbs/twin/copying.ipynb #cfdddeab
+# %% ../../nbs/twin/copying.ipynb #dfcdce06
 def _referents(hook: Any) -> tuple[list[Any], list[Any]]:
     "What a hook holds, which a copy of it can replace, and the globals that it reads, which a copy cannot."
     if isinstance(hook, partial):
@@ -83,6 +85,10 @@ def _referents(hook: Any) -> tuple[list[Any], list[Any]]:
     return [*scopes.nonlocals.values(), *(hook.__defaults__ or ())], named
 
 
+def _package(value: Any) -> str:
+    return home_of(value).partition(".")[0]
+
+
 @dataclass
 class _Handle:
     "Stands in for a `RemovableHandle`, which would remove the original's hook."
@@ -93,7 +99,7 @@ class _Handle:
     def remove(self) -> None:
         self.table.pop(self.id, None)
 
-# %% ../../nbs/twin/copying.ipynb #719cb0a4
+# %% ../../nbs/twin/copying.ipynb #2edd1c36
 class Copier:
     "Copies values as the table above describes. What was one object is one object in the copy."
 
@@ -107,20 +113,25 @@ class Copier:
         self.copies: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id taken
         self.shared: dict[int, list[Tensor]] = {}  # tensors that share the original's memory, by its address
         self.hooked: list[tuple[dict[int, Any], dict[int, Any]]] = []
+        self.has_left_hooks = False
         self.attributes: list[dict[str, Any]] = []  # of each object that has been made
 
     def whole(self, value: Any) -> Any:
         "A copy of `value`, with the hooks that are part of it."
         made = self.copy(value)
+        kinds = {type(part) for part, _ in self.copies.values() if isinstance(part, nn.Module)} if self.hooked else ()
+        makers = {package for package in map(_package, kinds) if not is_users(package)} - {"torch", "fastai"}
         while self.hooked:
             theirs, ours = self.hooked.pop()
             for key, hook in theirs.items():
                 held, named = _referents(hook)
                 inside = all(id(p) in self.copies or isinstance(p, (*_INERT, Tensor)) or is_maths(p) for p in held)
-                if inside and all(map(is_maths, named)):
+                if (inside and all(map(is_maths, named))) or _package(hook) in makers:
                     ours[key] = self.copy(hook)
                 elif key >= self.first_hook:
                     ours[key] = hook
+                else:
+                    self.has_left_hooks = True
         return made
 
     def copy(self, value: Any) -> Any:
@@ -249,6 +260,10 @@ class Copier:
                 # A method that was patched onto the learner must run on the copy.
                 is_patch = isinstance(item, MethodType | FunctionType | partial) and hasattr(type(value), key)
                 attributes[key] = self.copy(item) if is_patch else item
+            elif isinstance(value, DataLoader) and key == "fake_l":  # which runs the loader that it points to
+                attributes[key] = self.instance(item)
+            elif key == "persistent_workers":  # they are the original's
+                attributes[key] = False
             elif key != compat.COMPILED_CALL:
                 attributes[key] = self.copy(item)
         attributes[ORIGINAL] = value

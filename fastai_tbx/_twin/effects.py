@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['INERT', 'names_in', 'home_of', 'is_maths', 'Effects']
 
-# %% ../../nbs/twin/effects.ipynb #b75365ac
+# %% ../../nbs/twin/effects.ipynb #ed365d70
 import dis
+import inspect
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
+from itertools import islice
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,13 +26,19 @@ from .._observe.kinds import is_users
 INERT = type(None), int, float, str, bytes, Enum, torch.dtype, torch.device
 _CONTAINERS = list, dict, set, deque
 _WRITES = re.compile(
-    r"open|write\w*|save\w*|dump|tofile|to_(csv|json|pickle|parquet)|touch|unlink|mkdir|makedirs|system"
-    r"|add_(scalar|image|text|histogram)s?|log_(metric|param|artifact)s?|report_\w+|wandb|mlflow|info|debug"
+    r"open|write\w*|save\w*|dump|tofile|to_(csv|json|pickle|parquet)|touch|unlink|delete|rename|(mk|rm)dir"
+    r"|add_(scalar|image|text|histogram)s?|log_(metric|param|artifact)s?|report_\w+|wandb|mlflow|info|debug|file|\w+Display"
 )
+_COMPUTES = re.compile(  # the libraries that write only when asked to, by one of the names above
+    r"(builtins|math|random|operator|copy|re|time|gc|typing|collections|contextlib|functools|itertools|argparse|types"
+    r"|numpy|scipy|sklearn|pandas|PIL|cv2|torch|torchvision|torchaudio|fastai|fastcore|einops|timm|kornia|transformers"
+    r"|albumentations|monai|tsai)(?!.*(tensorboard|integrations))(\..*)?"
+)
+_IN_PLACE = re.compile(r"[a-z]+_|load_state_dict")
 _CHANGES = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
 _ESCAPES = {"print", "input", "eval", "exec", "globals", "type", "getattr", "__class__", "__import__"}
 
-# %% ../../nbs/twin/effects.ipynb #185f33d4
+# %% ../../nbs/twin/effects.ipynb #88352d94
 def _codes(code: CodeType) -> Iterator[CodeType]:
     "`code`, and that of its lambdas, comprehensions and inner functions."
     yield code
@@ -55,7 +63,7 @@ def names_in(code: CodeType) -> set[str]:
 
 def home_of(value: Any) -> str:
     "The name of the module that defines `value`, or that is `value`."
-    return value.__name__ if isinstance(value, ModuleType) else str(getattr(value, "__module__", ""))
+    return value.__name__ if isinstance(value, ModuleType) else str(getattr(value, "__module__", None) or "builtins")
 
 
 def is_maths(value: Any) -> bool:
@@ -74,17 +82,21 @@ def _is_harmless(value: Any, is_own: bool) -> bool:
     of_library = is_code and home_of(value).startswith(("fastai.", "fastcore.", "sklearn", "scipy"))
     return isinstance(value, INERT) or is_maths(value) or of_library
 
-# %% ../../nbs/twin/effects.ipynb #058c738d
+# %% ../../nbs/twin/effects.ipynb #62d98b23
 class Effects:
-    "Of calling `function`. If that is a method, `owner` is its object."
+    "Of calling `function`. If that is a method, `owner` is its object, which also has the attributes in `lent`."
 
-    def __init__(self, function: Any, owner: Any = None) -> None:
-        self.owner, self.seen = owner, set[int]()
+    def __init__(
+        self, function: Any, owner: Any = None, lent: Mapping[str, Any] = {}, seen: set[int] | None = None
+    ) -> None:
+        self.owner, self.lent, self.seen = owner, lent, seen or set[int]()
         self.names: set[str] = set()  # the globals, attributes and strings that it mentions
         self.assigned: set[str] = set()  # the attributes that it sets, on anything
         self.outside: list[Any] = []  # what it can reach that is not harmless
+        self.own: set[int] = set()  # those of them that a copy of the code has a copy of
         self.changes_outside = self.imports = False
         self._visit(function, is_own=True, read=owner is not None)
+        self.changes_outside |= any(self._remembers(value, id(value) in self.own) for value in self.outside)
 
     @property
     def reports(self) -> bool:
@@ -99,7 +111,8 @@ class Effects:
             return
         self.seen.add(id(value))
         if isinstance(value, partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
+            self._visit(value.func, is_own, read)
+            for part in (*value.args, *value.keywords.values()):
                 self._visit(part, is_own)
         elif isinstance(value, MethodType) and value.__self__ is self.owner:
             self._visit(value.__func__, is_own, read=True)
@@ -109,18 +122,42 @@ class Effects:
             self.names.add(str(value))
         elif not _is_harmless(value, is_own):
             self.outside.append(value)
+            self.own |= {id(value)} if is_own else set()
+
+    def _remembers(self, value: Any, is_own: bool) -> bool:
+        "Whether using `value` could leave a trace."
+        if isinstance(value, Iterator | torch.optim.Optimizer):
+            return True
+        if isinstance(value, torch.nn.Module):
+            in_place = any(map(_IN_PLACE.fullmatch, self.names))
+            return not is_own and (in_place or (value.training and next(value.buffers(), None) is not None))
+        if isinstance(value, (*_CONTAINERS, tuple)):
+            entries = islice(value.values() if isinstance(value, dict) else value, 100)
+            return any(self._remembers(entry, is_own) for entry in entries if not isinstance(entry, _CONTAINERS))
+        if isinstance(value, MethodType) and is_users(home_of(value)):
+            return not is_own or Effects(value, value.__self__, seen=self.seen).reports
+        is_code = isinstance(value, ModuleType | type) or inspect.isroutine(value)
+        home = home_of(value if is_code else type(value))
+        if not is_users(home):
+            return not _COMPUTES.fullmatch(home)
+        members = (inspect.getattr_static(value, name, None) for name in (*self.names, "__call__"))
+        methods = [member for member in members if isinstance(member, FunctionType | staticmethod)]
+        if not (is_own or is_code):
+            return bool(methods)
+        return any(Effects(inspect.unwrap(method), value, seen=self.seen).reports for method in methods)
 
     def _read(self, function: FunctionType) -> None:
         cells = zip(function.__code__.co_freevars, function.__closure__ or ())
         shared = {name: cell.cell_contents for name, cell in cells if cell != CellType() and name != "__class__"}
         for code in _codes(function.__code__):
-            self.names |= {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
+            constants = (part for const in code.co_consts for part in (const if type(const) is tuple else [const]))
+            self.names |= {*code.co_names, *(text for text in constants if isinstance(text, str))}  # and keywords
             for steps in _expressions(code):
                 self._read_expression(steps, function.__globals__, shared)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._visit(default, is_own=False)
         for name in names_in(function.__code__) - {"learn"} if self.owner is not None else ():
-            self._visit(vars(self.owner).get(name), is_own=True)
+            self._visit(getattr(self.owner, "__dict__", {}).get(name, self.lent.get(name)), is_own=True)
             for kind in (kind for kind in type(self.owner).__mro__ if kind not in Callback.__mro__):
                 member = vars(kind).get(name)
                 self._visit(getattr(member, "fget", getattr(member, "__func__", member)), is_own=False, read=True)

@@ -21,7 +21,7 @@ from .twin import twin_of
 
 _Kept = TypeVar("_Kept")
 
-# %% ../../nbs/twin/experiments.ipynb #2ade1a3a
+# %% ../../nbs/twin/experiments.ipynb #670ff2d8
 def forward(
     learn: Learner,
     xb: tuple[Any, ...],
@@ -29,7 +29,7 @@ def forward(
     watches: Iterable[AbstractContextManager[Any]] = (),
     weights: Mapping[str, Tensor] | None = None,  # for the twin to use in place of the model's, by name
 ) -> _Kept:
-    with twin_of(learn) as twin:
+    with twin_of(learn, room=budget.STATE) as twin:
         twin.evaluate()
         if weights:
             parameters = named_parameters(twin.model)

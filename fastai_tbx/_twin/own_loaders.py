@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['own_loader', 'own_loaders', 'subset_loader', 'rehearsal_loader']
 
-# %% ../../nbs/twin/own_loaders.ipynb #1b7a08f5
+# %% ../../nbs/twin/own_loaders.ipynb #741b944a
 import copy
 from collections.abc import Iterator
 from itertools import islice
@@ -23,28 +23,25 @@ from .._observe.loaders import batch_items, is_shuffled, is_stream, items, local
 from .._observe.tensors import map_tensors
 from .._stats.sampling import spread
 from .copying import Copier
+from .lending import lend_items
 
 _USUAL_BATCH = 16  # items, for a loader that does not say
 
-# %% ../../nbs/twin/own_loaders.ipynb #54e8b409
+# %% ../../nbs/twin/own_loaders.ipynb #5727e313
 def own_loader(dl: Any, copier: Copier) -> Any:
     "A copy of `dl` that is not shared out between ranks, and has no workers yet."
     dl = local(dl)
-    own = dl if type(dl) in (list, tuple) else copier.copy(dl)
-    if isinstance(own, DataLoader):
-        own.fake_l = copier.instance(dl.fake_l)
-        own.fake_l.persistent_workers = False
-    elif isinstance(own, data.DataLoader):
-        vars(own)["persistent_workers"] = False
-    return own
+    return dl if type(dl) in (list, tuple) else copier.copy(dl)
 
 
 def own_loaders(dls: Any, copier: Copier) -> Any:
-    own = copy.copy(dls)
+    own, made = copy.copy(dls), len(copier.attributes)
     own.loaders = [own_loader(dl, copier) for dl in dls.loaders[:2]]
+    for attributes in copier.attributes[made:]:
+        lend_items(attributes)
     return own
 
-# %% ../../nbs/twin/own_loaders.ipynb #707cdca1
+# %% ../../nbs/twin/own_loaders.ipynb #d1ba845f
 class _First(GetAttr):
     "A loader that stops after `count` batches. It keeps its length, so that the epoch is seen to be cut short."
 
@@ -61,6 +58,12 @@ class _First(GetAttr):
         return (map_tensors(Tensor.clone, batch) for batch in islice(self.dl, self.count))
 
 
+class _Part(data.Subset[Any], GetAttr):
+    "Some items of a dataset, with all its attributes."
+
+    _default = "dataset"
+
+
 def _unaugmented(dataset: Any, rows: list[int]) -> Any:
     if isinstance(dataset, Datasets):
         return Datasets(tls=[_unaugmented(part, rows) for part in dataset.tls], n_inp=dataset.n_inp)
@@ -68,7 +71,7 @@ def _unaugmented(dataset: Any, rows: list[int]) -> Any:
         return compat.as_validation(dataset, rows)
     if kinds.is_a(dataset, kinds.TABULAR):
         return dataset.new(dataset.items.iloc[rows])
-    return data.Subset(dataset, rows)
+    return _Part(dataset, rows)
 
 # %% ../../nbs/twin/own_loaders.ipynb #ae6bce27
 def subset_loader(dls: Any, ds_idx: int, limit: int | list[int] | None, workers: bool = False) -> Any:

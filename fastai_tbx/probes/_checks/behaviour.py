@@ -29,7 +29,7 @@ from .wiring import next_token_input
 
 _MOVED = 1e-3  # of the difference between two items; less is rounding
 
-# %% ../../../nbs/probes/checks/behaviour.ipynb #4c1b2899
+# %% ../../../nbs/probes/checks/behaviour.ipynb #c68c9504
 _MASKS = re.compile(r"dropout|bernoulli|attention|rrelu|lstm|gru|rnn")
 BY_DESIGN = re.compile(r"^MC|Monte|Bayes|Always|Perma|Stochastic(?!Depth)|Uncertain")
 
@@ -46,7 +46,7 @@ class _Draws:
         self.state = TorchRandom(self.device)
 
     def __exit__(self, *error: Any) -> None:
-        self.drew = self.state.has_moved()
+        self.drew, self.end = self.state.has_moved(), torch.get_rng_state()
 
 
 class _MaskWatch(OperationWatch):
@@ -84,7 +84,7 @@ class _RowWatch(ModuleWatch):
             if x.ndim and not x.is_nested and x.layout == torch.strided and len(x) == len(self.order):
                 self.seen[self.label(module)] = sample(x[self.order[-1]], 64).float()
 
-# %% ../../../nbs/probes/checks/behaviour.ipynb #c046d52a
+# %% ../../../nbs/probes/checks/behaviour.ipynb #8ab38bb7
 def _woken(learn: Learner) -> dict[str, Tensor]:
     "A branch whose weights start at zero, or at the identity, would hide what it reads until it has been trained."
     trainable = {name: p for name, p in named_parameters(learn.model).items() if p.requires_grad and p.numel() < 2**20}
@@ -147,8 +147,10 @@ class Trials:
     def change_neighbours(self, fact: Behaviour) -> None:
         if not self.order or len(self.base) != self.size:  # the input or the output is not by item
             return
-        changed = self._run(take(self.xb, self.order, self.size), rows := _RowWatch(self.learn.model, self.order))
-        if changed.shape == self.base.shape:
+        rows, draws = _RowWatch(self.learn.model, self.order), _Draws(self.draws.device)
+        changed = self._run(take(self.xb, self.order, self.size), draws, rows)
+        # A sampler that rejects some draws, as a gamma's does, gives the later rows other noise.
+        if changed.shape == self.base.shape and draws.end.equal(self.draws.end):
             fact.neighbours = self._moved((changed - self.base)[self.staying])
         if (fact.neighbours or 0) > _MOVED:
             after = {name: x for name, x in rows.seen.items() if x.shape == self.rows.seen.get(name, x).shape}

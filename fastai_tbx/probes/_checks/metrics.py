@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['metrics_fact']
 
-# %% ../../../nbs/probes/checks/metrics.ipynb #230f8118
+# %% ../../../nbs/probes/checks/metrics.ipynb #918a9f10
 import math
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.learner import AvgLoss, Learner, ValueMetric
-from fastai.metrics import LossMetric
+from fastai.metrics import AccumMetric, LossMetric
 from torch import Tensor
 
 from ..._events.evidence import Metrics
@@ -24,6 +24,8 @@ from ..._twin.effects import Effects, home_of
 from ..._twin.twin import twin_of
 
 _MOST_ROWS = 128
+_DECLINES = ValueError, ArithmeticError  # a batch that lacks a class, or a division by an error of zero
+_NEEDS_ALL = IndexError, RuntimeError  # a function of the whole validation set may count on its size
 
 # %% ../../../nbs/probes/checks/metrics.ipynb #624e2b19
 def _perfect(head: Head, output: Tensor, target: Tensor) -> Tensor | None:
@@ -55,7 +57,7 @@ def _score(view: Learner, metric: Any, pred: Any, yb: Any) -> float:
 def _same(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-7) or (math.isnan(a) and math.isnan(b))
 
-# %% ../../../nbs/probes/checks/metrics.ipynb #f3419537
+# %% ../../../nbs/probes/checks/metrics.ipynb #cf61843a
 def _is_own(metric: Any) -> bool:
     "Whether the metric's function is the user's."
     func = vars(metric).get("func")
@@ -99,9 +101,10 @@ def metrics_fact(learn: Learner, head: Head) -> tuple[Metrics | None, bool]:
         with twin_of(learn, autocast=False) as twin:
             twin.learn.training = False
             for metric in tried:
+                declines = _DECLINES + _NEEDS_ALL if isinstance(metric, AccumMetric) else _DECLINES
                 try:
                     score = _blind_score(twin.learn, twin.copier.instance(metric), head, right, misplaced, yb)
-                except ValueError:  # how scikit-learn declines a batch, such as one that lacks a class
+                except declines:
                     score, passed_over = None, True
                 blind |= {} if score is None else {metric.name: score}
     return Metrics(blind, [len(perfect), *window.shape[1:]]), passed_over

@@ -5,22 +5,24 @@
 # %% auto #0
 __all__ = ['SetupChecks']
 
-# %% ../../../nbs/probes/checks/setup.ipynb #b80f1128
+# %% ../../../nbs/probes/checks/setup.ipynb #0aea06d6
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from ..._events.evidence import Behaviour, Intake, Metrics, Normalization, Unchecked, Weights, Wiring
 from ..._observe.layers import has_weights
-from ..._observe.loaders import batch_items
+from ..._observe.loaders import batch_items, local
 from ..._observe.model import is_gan, named_modules, named_parameters
-from ..._observe.tensors import batch_size, unobserved
+from ..._observe.tensors import batch_size, tensors, unobserved
 from ..._stats.sampling import sample
 from ..._twin.endings import Ending
 from ..._twin.kept import Held
-from ..._twin.twin import NeedsOtherRanks
+from ..._twin.twin import Declined
 from ...probe import Probe
 from . import weights
 from .behaviour import BY_DESIGN, Trials
@@ -28,9 +30,16 @@ from .calls import CallWatch
 from .metrics import metrics_fact
 from .wiring import wiring
 
-# %% ../../../nbs/probes/checks/setup.ipynb #44b9e0d6
+# %% ../../../nbs/probes/checks/setup.ipynb #671f481c
 _NEED_ENDINGS = "output_mismatch", "target_mismatch"
 _NEED_BASELINE = *_NEED_ENDINGS, "random_in_eval", "batch_mixing", "sees_future"
+
+
+def _rows_are_items(dl: Any, xb: tuple[Any, ...]) -> bool:
+    "They may be time steps, or the nodes of a graph, and a collate function of the user's may put the items second."
+    size, collate = batch_size(xb), getattr(local(dl), "collate_fn", default_collate)
+    is_square = any(x.shape[:2] == (size, size) for x in tensors(xb))
+    return size == batch_items(dl) and (collate is default_collate or not is_square)
 
 
 @dataclass
@@ -43,7 +52,7 @@ class _FirstBatch:
     before: dict[str, Tensor] = field(default_factory=dict)  # samples of the tensors that no optimizer holds
     spare: list[str] | None = None  # `None` until there has been a backward pass
 
-# %% ../../../nbs/probes/checks/setup.ipynb #df2dbe85
+# %% ../../../nbs/probes/checks/setup.ipynb #4bd93188
 class SetupChecks(Probe):
     needs_run = needs_reading = needs_weights = True
 
@@ -74,7 +83,7 @@ class SetupChecks(Probe):
         "A crash in here leaves `kinds` unchecked, and the other checks go on."
         try:
             yield
-        except NeedsOtherRanks:  # which is no crash: the twin has declined
+        except Declined:  # which is no crash
             self._leave_unchecked(*kinds)
         except Exception as error:
             self._leave_unchecked(*kinds)
@@ -119,8 +128,7 @@ class SetupChecks(Probe):
             self._leave_unchecked(*_NEED_BASELINE)
             return {}
         with self._checking(*_NEED_BASELINE):
-            # Other rows may be time steps, or the nodes of a graph.
-            trials = Trials(learn, xb, head, by_item=batch_size(xb) == batch_items(learn.dl))
+            trials = Trials(learn, xb, head, by_item=_rows_are_items(learn.dl, xb))
         if trials is None:
             return {}
         with self._checking("random_in_eval"):
