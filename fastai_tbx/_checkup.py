@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['checkup']
 
-# %% ../nbs/checkup.ipynb #31d088dd
+# %% ../nbs/checkup.ipynb #518871c6
 import gc
 import io
 import os
 import threading
+import traceback
 import warnings
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
@@ -28,7 +29,7 @@ from ._observe import compat, loaders
 from ._observe.model import device_for_fit, has_sharded_weights, named_parameters
 from ._rules.examine import KINDS
 from ._rules.signals import Finding, Findings
-from ._twin.callbacks import cast_for
+from ._twin.callbacks import cast_for, is_own
 from ._twin.generators import kept_random
 from ._twin.own_loaders import rehearsal_loader
 from ._twin.twin import Twin, twin_of
@@ -56,7 +57,7 @@ class _Autocast:
             torch.autocast_decrement_nesting()
         torch.clear_autocast_cache()
 
-# %% ../nbs/checkup.ipynb #cdb4cc34
+# %% ../nbs/checkup.ipynb #7bdad433
 _ITEMS = 2048, 512  # of training, and of validation
 _FORWARDS = 3  # the reading may need that many
 _UNCHECKED = "So checkup has checked nothing. A fit runs the same checks."
@@ -97,6 +98,12 @@ def _prepare(learn: Learner, twin: Twin, callbacks: list[Any]) -> Learner:
     return view.add_cbs(callbacks)
 
 
+def _raised_by(callbacks: list[Any], error: Exception) -> list[str]:
+    "The user's callback in which `error` arose. It may need the real optimizer or `Recorder`, which a rehearsal lacks."
+    running = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return [type(cb).__name__ for cb in callbacks if id(cb) in running and is_own(cb)]
+
+
 def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
     "Leave the findings with `doctor`, and return the warnings."
     folder, autocast = Folder(f"memory://checkup/{os.urandom(8).hex()}"), _Autocast(learn)
@@ -116,11 +123,12 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
         try:
             _prepare(learn, twin, cast.copies).fit(1, cbs=ours)
         except Exception as error:
-            left_out = [*cast.partial, *["the model's hooks"] * twin.copier.has_left_hooks]
+            left_out = {*cast.partial, *_raised_by(cast.copies, error)}
+            left_out |= {"the model's hooks"} if twin.copier.has_left_hooks else set()
             if strict or not left_out:  # a fit would raise it too
                 raise
             doctor.findings = Findings(lacking=KINDS)
-            cause = f"perhaps because {', '.join(left_out)} could not take part as in a fit"
+            cause = f"perhaps because {', '.join(sorted(left_out))} could not take part as in a fit"
             return [f"The learner raised {told(error)}, {cause}. {_UNCHECKED}"]
     return [str(warning.message) for warning in caught or () if Path(__file__).parent in Path(warning.filename).parents]
 

@@ -159,7 +159,7 @@ def test_as_many_classes_as_rows_and_a_score_for_each_pair_are_told_from_mixing(
 def test_noise_that_depends_on_the_other_rows_draws_is_not_mixing(run):
     class Sampling(nn.Linear):
         def forward(self, x):
-            return torch.distributions.Gamma(super().forward(x).exp() / 9, 1).rsample().log()
+            return torch.distributions.Gamma((5 * super().forward(x).tanh()).exp(), 1).rsample().log()
 
     assert "batch_mixing" in findings_of(digits(lambda: Sampling(64, 10), bs=32), run).lacking
 

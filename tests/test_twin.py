@@ -165,6 +165,15 @@ def test_a_hook_that_removes_itself_when_it_is_collected():
     assert model(torch.ones(2)) is model.saved.output
 
 
+def test_a_branch_that_torch_takes():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.ones_like, torch.zeros_like, (super().forward(x),))
+
+    with twin_of(digits(lambda: Branching(64, 10))) as twin:
+        assert twin.predict((torch.ones(1, 64),)).all()
+
+
 def test_a_counter_in_the_models_arguments_is_the_twins_own():
     learn = digits(lambda: Holds(Namespace(step=0), lambda model: setattr(model.held, "step", 1)))
     with twin_of(learn) as twin:
