@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from fastai.distributed import DistributedDL
 from fastai.learner import Learner
 from helpers import Board, free_port, python
@@ -51,6 +52,8 @@ def outcomes(request, tmp_path_factory):
 def test_on_real_ranks(scenario, outcomes):
     if scenario not in outcomes:
         pytest.skip("two ranks show it")
+    if scenario == "sharded_weights" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
     assert set(outcomes[scenario]) == {"ok"}, "\n".join(outcomes[scenario])
 
 

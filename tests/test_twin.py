@@ -18,6 +18,7 @@ from fastai.callback.schedule import ParamScheduler
 from helpers import Board, board, digits, fingerprint, mlp, tensor_learner
 from torch import nn
 from torch.utils import data
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_tbx._twin.copying import Copier
 from fastai_tbx._twin.twin import twin_of
@@ -165,6 +166,7 @@ def test_a_hook_that_removes_itself_when_it_is_collected():
     assert model(torch.ones(2)) is model.saved.output
 
 
+@pytest.mark.skipif(not hasattr(TorchDispatchMode, "supports_higher_order_operators"), reason="this torch hides it")
 def test_a_branch_that_torch_takes():
     class Branching(nn.Linear):
         def forward(self, x):
