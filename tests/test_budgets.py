@@ -72,10 +72,14 @@ def test_losses_in_pieces_are_the_losses(shape, axis, monkeypatch):
     assert scores.losses().allclose(expected, atol=1e-6) and scores.predictions().equal(output.argmax(axis))
 
 
-def live_bytes():
+def live_tensors():
     gc.collect()
-    found = (o for o in gc.get_objects() if issubclass(type(o), torch.Tensor) and o.layout == torch.strided)
-    storages = (o.untyped_storage() for o in found if o.is_cpu and not nn.parameter.is_lazy(o))
+    return {id(o): o for o in gc.get_objects() if issubclass(type(o), torch.Tensor)}
+
+
+def bytes_since(before):
+    "Older tensors are not touched: those that a compiled model left behind have no data."
+    storages = (o.untyped_storage() for key, o in live_tensors().items() if key not in before)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -83,10 +87,10 @@ def live_bytes():
 def test_volumes_are_kept_as_slices_and_captioned_with_their_depth(validated, run, drawn):  # noqa: F811
     x, alive = torch.randn(14, 1, 96, 96, 96), []
     learn = tensor_learner(x, (x[:, 0] > 0).long(), nn.Conv3d(1, 2, 1), 12 * validated, 2, nn.CrossEntropyLoss())
-    before, note = live_bytes(), At("after_validate", None, lambda _: alive.append(live_bytes()))
+    before, note = live_tensors(), At("after_validate", None, lambda _: alive.append(bytes_since(before)))
     learn.fit(2, cbs=[board(run), note])
     batch = 2 * 96**3 * (4 + 8 + 8)  # which the learner still holds, with its output
-    assert max(alive) - before - batch < (36 * 5 * budget.ITEM if validated else budget.BATCHES) < x[:12].nbytes * 3
+    assert 0 < max(alive) - batch < (36 * 5 * budget.ITEM if validated else budget.BATCHES) < x[:12].nbytes * 3
     assert Board(run).steps("Sample results") and "slices: of 96" in [text for text, _ in vision._captions(drawn[0][0])]
 
 
