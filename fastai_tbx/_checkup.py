@@ -130,7 +130,10 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
             doctor.findings = Findings(lacking=KINDS)
             cause = f"perhaps because {', '.join(sorted(left_out))} could not take part as in a fit"
             return [f"The learner raised {told(error)}, {cause}. {_UNCHECKED}"]
-    return [str(warning.message) for warning in caught or () if Path(__file__).parent in Path(warning.filename).parents]
+    messages = [str(w.message) for w in caught or () if Path(__file__).parent in Path(w.filename).parents]
+    if doctor.findings and cast.on_model:
+        messages.append(f"{', '.join(cast.on_model)} could not take part as in a fit, where the findings may differ.")
+    return messages
 
 # %% ../nbs/checkup.ipynb #cf777752
 def checkup(learn: Learner, *, strict: bool = False) -> list[Finding]:

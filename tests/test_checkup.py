@@ -274,6 +274,17 @@ def test_callbacks_that_log_or_schedule_are_left_out_and_one_that_shapes_takes_p
     assert [finding.kind for finding in checkup(learn.remove_cb(ScalingLogger))] == ["unnormalized_input"]
 
 
+@pytest.mark.filterwarnings("error:.*could not take part")
+def test_a_callback_that_sets_a_layers_mode_takes_part_or_is_named_beside_the_findings():
+    def pairs(before_batch):
+        return learner(data.DataLoader(ROWS[:96], 2, shuffle=True), cbs=Callback(before_batch=before_batch))
+
+    assert checkup(pairs(lambda cb: cb.model[1].eval())) == []
+    with pytest.warns(UserWarning, match="Callback could not take part as in a fit, where the findings may differ"):
+        found = checkup(pairs(lambda cb: HISTORY.append(cb.model[1].eval())))
+    assert [finding.kind for finding in found] == ["tiny_batch"] and not HISTORY
+
+
 class Tracker:
     def log(self, value):
         HISTORY.append(value)

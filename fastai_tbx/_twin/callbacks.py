@@ -31,6 +31,7 @@ _SET_THE_MODE = core.TrainEvalCallback | ModelResetter | BnFreeze
 class Cast(NamedTuple):
     copies: list[Any]
     partial: list[str]  # those that may matter, and of which something was left out
+    on_model: list[str]  # those of them that work on the model
     refused: list[str]  # those that are needed, and cannot be run
 
 
@@ -59,7 +60,7 @@ def cast_for(learn: Learner, callbacks: list[Any], copier: Copier) -> Cast:
     """Copies of those `callbacks` of `learn` that take part, deaf to their other events.
 
     The copy of `learn` gets its own copy of what they use on it."""
-    cast, added = Cast([], [], []), _added(learn)
+    cast, added = Cast([], [], [], []), _added(learn)
     for cb in callbacks:
         if isinstance(cb, HookCallback):
             continue
@@ -79,6 +80,7 @@ def cast_for(learn: Learner, callbacks: list[Any], copier: Copier) -> Cast:
             continue
         if heard != set(effects):
             cast.partial.append(name)
+            cast.on_model.extend([name] if "model" in names else [])
         if heard:
             vars(copier.copy(learn)).update({key: copier.whole(added[key]) for key in names & set(added)})
             cast.copies.append(copied := copier.instance(cb))

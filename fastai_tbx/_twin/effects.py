@@ -36,7 +36,7 @@ _COMPUTES = re.compile(  # the libraries that write only when asked to, by one o
 )
 _IN_PLACE = re.compile(r"[a-z]+_|load_state_dict")
 _CHANGES = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
-_ESCAPES = {"print", "input", "eval", "exec", "globals", "type", "getattr", "__class__", "__import__"}
+_ESCAPES = {"print", "input", "eval", "exec", "globals", "type", "getattr", "__import__"}  # as built-ins, not methods
 
 # %% ../../nbs/twin/effects.ipynb #88352d94
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -94,7 +94,7 @@ class Effects:
         self.assigned: set[str] = set()  # the attributes that it sets, on anything
         self.outside: list[Any] = []  # what it can reach that is not harmless
         self.own: set[int] = set()  # those of them that a copy of the code has a copy of
-        self.changes_outside = self.imports = False
+        self.changes_outside = self.escapes = False
         self._visit(function, is_own=True, read=owner is not None)
         self.changes_outside |= any(self._remembers(value, id(value) in self.own) for value in self.outside)
 
@@ -104,7 +104,7 @@ class Effects:
 
     @property
     def stays_inside(self) -> bool:
-        return not (self.reports or self.outside or self.imports or self.names & _ESCAPES)
+        return not (self.reports or self.outside or self.escapes or "__class__" in self.names)
 
     def _visit(self, value: Any, is_own: bool, read: bool = False) -> None:
         if id(value) in self.seen:
@@ -170,7 +170,7 @@ class Effects:
             self._visit(value, is_own=False)
         assigned = words if "setattr" in words else {name for op, name in steps if op == "STORE_ATTR"}
         self.assigned |= assigned
-        self.imports |= any(op == "IMPORT_NAME" for op, _ in steps)
+        self.escapes |= any(op == "IMPORT_NAME" or (op == "LOAD_GLOBAL" and name in _ESCAPES) for op, name in steps)
         rebinds = any(op == "STORE_GLOBAL" or (op == "STORE_DEREF" and name in shared) for op, name in steps)
         changes = bool(words & _CHANGES) or any(op == "STORE_SUBSCR" for op, _ in steps)
         self.changes_outside |= rebinds or (changes and any(isinstance(value, _CONTAINERS) for value in loaded))
