@@ -1,60 +1,86 @@
-"""Score the diagnosis on the mistakes and sound fits in `cases/`. docs/diagnosis.md has the method and the results."""
+"""Score the diagnosis on `cases/` and `recipes/`. docs/diagnosis.md has the method and the results."""
 
 import argparse
 import contextlib
+import fnmatch
 import importlib
 import io
 import multiprocessing
 import tempfile
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from cases.kit import CASES
 
 from fastai_tbx.all import TensorBoardCallback, checkup, diagnose
 
-BATCHES = ("first", "second", "third", "fourth")
+GROUPS = {"mistakes": "cases/mistakes", "mended": "cases/mistakes", "sound": "cases/sound", "recipes": "recipes"}
 
 
-def findings_of(name, seed, with_fit=True):
-    "The kinds that are found in one case, and whether anything was printed on the way."
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
-        learn, fit = CASES[name].build(Path(folder), seed)
-        if not with_fit:
-            return [finding.kind for finding in checkup(learn)], False
-        fit(learn, [TensorBoardCallback(f"{folder}/run", trace_model=False, log_preds=False, strict=True)])
-        return [finding.kind for finding in diagnose(f"{folder}/run")], "fastai_tbx found" in printed.getvalue()
+def load(*groups):
+    "Put the cases of `groups` into `CASES`."
+    for folder in (GROUPS[group] for group in groups):
+        for file in sorted((Path(__file__).parent / folder).glob("*.py")):
+            importlib.import_module(f"{folder.replace('/', '.')}.{file.stem}")
 
 
-def is_right(case, kinds, printed):
-    "A mistake counts if the first finding names its cause, and a sound fit if nothing is said at any time."
-    return bool(kinds) and kinds[0] in case.causes if case.causes else not kinds and not printed
+def findings_of(name, seed, folder, with_fit=True):
+    "The findings on one case, and whether any was printed on the way. A run that `folder` has is not trained again."
+    run = Path(folder) / f"{name}.{seed}"
+    if not (with_fit and (run / "printed.txt").exists()):
+        with tempfile.TemporaryDirectory() as path, contextlib.redirect_stdout(io.StringIO()) as printed:
+            learn, fit = CASES[name].build(path, seed)
+            if not with_fit:
+                return checkup(learn, strict=True), False
+            fit(learn, [TensorBoardCallback(run, trace_model=False, log_preds=False, strict=True)])
+        (run / "printed.txt").write_text(printed.getvalue())
+    return diagnose(run), "fastai_tbx found" in (run / "printed.txt").read_text()
 
 
-def main(batches, seeds, with_fit):
-    for batch in batches:
-        importlib.import_module(f"cases.{batch}")
-    jobs = [(name, seed, with_fit) for name, case in CASES.items() if case.batch in batches for seed in seeds]
-    right, total = Counter(), Counter()
-    with multiprocessing.get_context("fork").Pool() as pool:
-        for (name, seed, _), (kinds, printed) in zip(jobs, pool.starmap(findings_of, jobs, 1)):
-            case = CASES[name]
-            total[case.batch, bool(case.causes)] += 1
-            right[case.batch, bool(case.causes)] += is_right(case, kinds, printed)
-            if not is_right(case, kinds, printed):
-                print(f"{case.batch}/{name}, seed {seed}: wanted {sorted(case.causes)}, found {kinds}")
-    for batch in batches:
-        alarms = total[batch, False] - right[batch, False]
-        print(f"{batch}: named {right[batch, True]} of {total[batch, True]}; ", end="")
-        print(f"false alarms {alarms} in {total[batch, False]}")
+def is_right(case, findings, printed):
+    "A mistake counts if the first finding names its cause, and a sound fit if no finding is made at any time."
+    return bool(findings) and findings[0].kind in case.causes if case.causes else not findings and not printed
+
+
+def outcome(job, folder, with_fit):
+    "What went wrong with one case; nothing if it was judged rightly."
+    case = CASES[job[0]]
+    try:
+        findings, printed = findings_of(*job, folder, with_fit)
+    except Exception as error:
+        return f"raised {error!r}"
+    said = [f"{finding.kind}: {finding.message}" for finding in findings] or "in mid-fit" * printed
+    return "" if is_right(case, findings, printed) else f"wanted {sorted(case.causes)}, found {said or 'nothing'}"
+
+
+def main(args, folder):
+    load(*args.groups)
+    names = [name for name in fnmatch.filter(CASES, args.only) if CASES[name].group in args.groups]
+    jobs, wrong, total = [(name, seed) for seed in args.seeds for name in names], Counter(), Counter()
+    with multiprocessing.get_context("fork").Pool(args.workers) as pool:
+        outcomes = pool.imap(partial(outcome, folder=folder, with_fit=not args.checkup), jobs)
+        for (name, seed), fault in zip(jobs, outcomes):
+            total[CASES[name].group, seed] += 1
+            if fault:
+                wrong[CASES[name].group, seed] += 1
+                print(f"{name}, seed {seed}: {fault}", flush=True)
+    for (group, seed), count in sorted(total.items()):
+        missed = wrong[group, seed]
+        score = f"named {count - missed} of {count}" if group == "mistakes" else f"false alarms {missed} in {count}"
+        print(f"{group}, seed {seed}: {score}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", nargs="+", choices=BATCHES, default=BATCHES)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--only", default="*", metavar="GLOB", help="the names of the cases")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--checkup", action="store_true", help="score checkup(learn), with no fit")
-    args = parser.parse_args()
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the runs, and judge those that are there again")
+    parser.add_argument("--workers", type=int, help="default: one for each core")
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    main(args.batches, args.seeds, not args.checkup)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(arguments, arguments.keep or scratch)

@@ -4,8 +4,9 @@ A case is a short fastai fit on the CPU: `learn, fit = case.build(path, seed)`, 
 one silent mistake, whose `causes` are the kinds of finding that would rightly name it, or it is sound and has none.
 The causes are model-labelled. Where a docstring gives a thread, only the mistake comes from there, not the code.
 
-`MENDED[name]` builds the same fit without its mistake, and `honest_score(learn)` scores a trained model whatever its
-own loss and metrics say. Together they show what harm a mistake does. The images need Debian's dataset-fashion-mnist.
+Each mistake has a twin, `NAME.mended`, which is the same fit without it and is scored as a sound one.
+`honest_score(learn)` scores a trained model whatever its own loss and metrics say, and so shows what harm a mistake
+does. The images need Debian's dataset-fashion-mnist.
 """
 
 import gzip
@@ -53,14 +54,13 @@ Builder = Callable[[Path, int], tuple[Learner, Callable]]
 @dataclass(frozen=True)
 class Case:
     name: str
-    batch: str
+    group: str  # `mistakes`, `mended`, `sound` or `recipes`
     causes: frozenset[str]
     about: str
     build: Builder
 
 
 CASES: dict[str, Case] = {}
-MENDED: dict[str, Builder] = {}
 
 
 def _builder(make, **kwargs):
@@ -74,11 +74,10 @@ def _builder(make, **kwargs):
     return build
 
 
-def _register(make, causes, **kwargs):
-    name, batch = make.__name__, make.__module__.rpartition(".")[2]
+def _register(make, name, group, causes=(), **kwargs):
     if name in CASES:
         raise ValueError(f"two cases are called {name}")
-    CASES[name] = Case(name, batch, frozenset(causes), " ".join(make.__doc__.split()), _builder(make, **kwargs))
+    CASES[name] = Case(name, group, frozenset(causes), " ".join(make.__doc__.split()), _builder(make, **kwargs))
     return make
 
 
@@ -86,15 +85,15 @@ def mistake(kinds):
     "Register `make(path, wrong)`: a mistake that any of the space-separated `kinds` names, mended if not `wrong`."
 
     def register(make):
-        MENDED[make.__name__] = _builder(make, wrong=False)
-        return _register(make, kinds.split(), wrong=True)
+        _register(make, f"{make.__name__}.mended", "mended", wrong=False)
+        return _register(make, make.__name__, "mistakes", kinds.split(), wrong=True)
 
     return register
 
 
 def sound(make):
     "Register `make(path)`: a fit with nothing wrong."
-    return _register(make, ())
+    return _register(make, make.__name__, "recipes" if make.__module__.startswith("recipes.") else "sound")
 
 
 # ---- data as tensors
