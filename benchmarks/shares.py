@@ -15,10 +15,10 @@ from torch import nn
 
 from fastai_tbx._reading.reading import Reading
 from fastai_tbx.all import ItemLosses, TensorBoardCallback
-from fastai_tbx.probes._checks.data import DataChecks
-from fastai_tbx.probes._checks.setup import SetupChecks
+from fastai_tbx.probes._measure.data import DataMeasures
+from fastai_tbx.probes._measure.setup import SetupMeasures
 
-PARTS = {"the checks": (SetupChecks, DataChecks, Reading), "`ItemLosses`": (ItemLosses,)}
+PARTS = {"the checks": (SetupMeasures, DataMeasures, Reading), "`ItemLosses`": (ItemLosses,)}
 
 
 def large_images():

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that reading a run needs neither torch nor fastai.
 _MODULES = {
     "callback": "TensorBoardCallback default_probes",
+    "check": "Check",
     "_checkup": "checkup",
     "diagnosis": "Finding diagnose",
     "distributed": "DistributedTestDL",

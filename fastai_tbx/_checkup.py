@@ -27,12 +27,11 @@ from ._events.folder import Folder
 from ._loop.shadow import LoopCallback
 from ._observe import compat, loaders
 from ._observe.model import device_for_fit, has_sharded_weights, named_parameters
-from ._rules.examine import KINDS
-from ._rules.signals import Finding, Findings
 from ._twin.callbacks import cast_for, is_own
 from ._twin.generators import kept_random
 from ._twin.own_loaders import rehearsal_loader
 from ._twin.twin import Twin, twin_of
+from ._verdict.findings import Finding, Findings
 from .callback import TensorBoardCallback
 from .probe import Probe
 from .probes.doctor import Doctor
@@ -127,7 +126,7 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
             left_out |= {"the model's hooks"} if twin.copier.has_left_hooks else set()
             if strict or not left_out:  # a fit would raise it too
                 raise
-            doctor.findings = Findings(lacking=KINDS)
+            doctor.findings = Findings()
             cause = f"perhaps because {', '.join(sorted(left_out))} could not take part as in a fit"
             return [f"The learner raised {told(error)}, {cause}. {_UNCHECKED}"]
     messages = [str(w.message) for w in caught or () if Path(__file__).parent in Path(w.filename).parents]
@@ -139,6 +138,8 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
 def checkup(learn: Learner, *, strict: bool = False) -> list[Finding]:
     """What is wrong with the set-up, model and data of `learn`, which is left exactly as it was.
 
+    It runs the checks that need no training, with the `ignore` and `checks` of any `Doctor` on the learner.
+
     Args:
         learn: A learner, trained or not. An error that a fit of it would raise is raised here too. It is a warning
             if the cause may be one of your callbacks or hooks, which take part only so far.
@@ -147,12 +148,18 @@ def checkup(learn: Learner, *, strict: bool = False) -> list[Finding]:
     if any(map(loaders.is_stream, learn.dls.loaders[:2])):
         raise ValueError("checkup reads items, which could use up this learner's stream. A fit runs the same checks.")
     doctors = [p for cb in learn.cbs for p in (cb, *vars(cb).get("probes", ())) if isinstance(p, Doctor)]
-    doctor = Doctor(ignore=doctors[-1].ignore if doctors else ())
-    doctor.findings = Findings(lacking=KINDS)
+    doctor = Doctor(ignore=doctors[-1].ignore, checks=doctors[-1]._own) if doctors else Doctor()
+    every_check, doctor._checks = doctor._checks, [check for check in doctor._checks if check.before_training]
     if has_sharded_weights(learn):
         warn("This model's weights are sharded, so checkup cannot run it, and has checked nothing.")
-        return doctor.findings
-    for message in _rehearse(learn, doctor, strict or any(other.strict for other in doctors)):
-        warn(*message.splitlines())
-    gc.collect()  # the twin's gradients, which a fit will need the room for
-    return doctor.findings
+    else:
+        for message in _rehearse(learn, doctor, strict or any(other.strict for other in doctors)):
+            warn(*message.splitlines())
+        gc.collect()  # the twin's gradients, which a fit will need the room for
+    findings = doctor.findings
+    findings.ignored = doctor.ignore
+    for check in every_check:
+        if check.kind not in (*findings.checked, *findings.inapplicable, *findings.lacking, *findings.ignored):
+            findings.lacking.append(check.kind)
+            findings.reasons[check.kind] = "the learner could not be run" if check.before_training else "it needs a fit"
+    return findings

@@ -6,12 +6,13 @@
 __all__ = ['TensorBoardCallback', 'default_probes', 'Probe', 'SyncWriter', 'DistributedTestDL', 'ActivationStats',
            'ClassificationCharts', 'Doctor', 'GraphExport', 'HParams', 'ItemLosses', 'NonFiniteWatch', 'ParameterStats',
            'SamplePredictions', 'StepInspector', 'Throughput', 'TrainSetMetrics', 'TensorBoardProjectorCallback',
-           'export_graph', 'projector_word_embeddings', 'tensorboard_log', 'Finding', 'Report', 'Run', 'checkup',
-           'diagnose', 'read_run', 'read_runs']
+           'export_graph', 'projector_word_embeddings', 'tensorboard_log', 'Check', 'Finding', 'Report', 'Run',
+           'checkup', 'diagnose', 'read_run', 'read_runs']
 
 # %% ../nbs/all.ipynb #0911dbf6
 from ._checkup import checkup
 from .callback import TensorBoardCallback, default_probes
+from .check import Check
 from .diagnosis import Finding, diagnose
 from .distributed import DistributedTestDL
 from .probe import Probe
@@ -38,5 +39,5 @@ _all_ = [
     ActivationStats, ClassificationCharts, Doctor, GraphExport, HParams, ItemLosses, NonFiniteWatch, ParameterStats,
     SamplePredictions, StepInspector, Throughput, TrainSetMetrics, TensorBoardProjectorCallback,
     export_graph, projector_word_embeddings, tensorboard_log,
-    Finding, Report, Run, checkup, diagnose, read_run, read_runs,
+    Check, Finding, Report, Run, checkup, diagnose, read_run, read_runs,
 ]  # fmt: skip

@@ -8,11 +8,13 @@ __all__ = ['default_probes', 'TensorBoardCallback']
 # %% ../nbs/callback.ipynb #9cbc051c
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from ._events import tags
 from ._events.folder import Folder, LogDir, new_log_dir
 from ._loop.fit import optional
 from ._loop.member import Member, positive
@@ -21,8 +23,6 @@ from ._loop.run_state import RunState
 from ._observe.layers import has_weights_or_fires
 from ._viewer import show
 from .probe import Probe
-from .probes._checks.data import DataChecks
-from .probes._checks.setup import SetupChecks
 from .probes._closing import ClosingLine
 from .probes._lineage import Lineage
 from .probes._scalars import Scalars
@@ -43,8 +43,26 @@ from .report import Report
 def default_probes() -> list[Probe]:
     "New instances of what `probes=None` means."
     activations = ActivationStats(with_hist=True, modules=has_weights_or_fires)
-    watching = [activations, ParameterStats(), NonFiniteWatch(), Throughput()]
+    watching: list[Probe] = [activations, ParameterStats(), NonFiniteWatch(), Throughput()]
+    for probe in watching:
+        probe._is_stock = True
     return [*watching, ClassificationCharts(), ItemLosses(), HParams(), Doctor()]
+
+
+def _understudies(probes: list[Any]) -> list[Probe]:
+    """A default probe for each of the user's own that may show the checks less: fewer layers, or fewer steps.
+
+    They log facts, which TensorBoard does not show."""
+    stock: list[Probe] = [ActivationStats(modules=has_weights_or_fires), ParameterStats(), Throughput()]
+    defaults = [probe for probe in probes if isinstance(probe, Probe) and probe._is_stock]
+    needed = [probe for probe in stock if _has_kind(probes, probe) and not _has_kind(defaults, probe)]
+    for probe in needed:
+        probe.log = partial(_log_for_checks, probe)  # type: ignore[method-assign]
+    return needed
+
+
+def _log_for_checks(probe: Probe, scalars: Mapping[str, float], histograms: Any = ()) -> None:
+    Probe.log(probe, {tags.FOR_CHECKS + tag: {"value": float(value)} for tag, value in scalars.items()})
 
 
 def _instances(probes: Any) -> list[Probe]:
@@ -115,7 +133,7 @@ class TensorBoardCallback(Member):
         implied += [_Projector(layer)] if projector else []
         implied += default_probes() if probes is None else [HParams()] if hparams else []
         self.probes = [probe for probe in implied if not _has_kind(given, probe)] + given
-        self._given, self._scalars, self._checks = given, Scalars(), [SetupChecks(), DataChecks()]
+        self._given, self._scalars = given, Scalars()
         self.quiet, self._lineage, self._closing = quiet, Lineage(), ClosingLine()
 
     @property
@@ -137,11 +155,9 @@ class TensorBoardCallback(Member):
         "A probe on the learner takes the place of the default one of its class."
         probes = [p for p in self.probes if p not in beside and (p in self._given or not _has_kind(beside, p))]
         doctor = next((probe for probe in (*probes, *beside) if isinstance(probe, Doctor)), None)
-        checks = self._checks if doctor else []
-        for check in checks:
-            check.strict = bool(doctor and doctor.strict)
+        measures = [*doctor._assistants([*probes, *beside]), *_understudies([*probes, *beside])] if doctor else []
         self._lineage.quiet, self._closing.doctor = self.quiet, doctor
-        return [self._lineage, self._scalars, self, *checks, *probes, *([] if self.quiet else [self._closing])]
+        return [self._lineage, self._scalars, self, *measures, *probes, *([] if self.quiet else [self._closing])]
 
     def _around(self, part: Part) -> AbstractContextManager[Any]:
         return self._closed() if part is Part.FIT else super()._around(part)

@@ -18,9 +18,13 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._console import printable, say, warn
+
+if TYPE_CHECKING:
+    from fastai_tbx._verdict.findings import Findings
+    from fastai_tbx.runs import Run
 
 # %% ../nbs/cli.ipynb #3ea26283
 def _report(args: argparse.Namespace) -> int:
@@ -50,27 +54,74 @@ def _demo(args: argparse.Namespace) -> int:
     return _view(argparse.Namespace(path=log_dir, port=None)) if args.serve else 0
 
 # %% ../nbs/cli.ipynb #66bf743d
-def _doctor(args: argparse.Namespace) -> int:
+def _examined(log_dir: str) -> tuple["Run", "Findings"]:
     from fastai_tbx.diagnosis import _examine
     from fastai_tbx.runs import read_run
 
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as faults:
-        run = read_run(args.run)
+        run = read_run(log_dir)
     for fault in faults:
         if run.scalars.empty:  # "No findings" would pass for a clean bill of health
             raise ValueError(fault.message)
         warn(fault.message)
     findings = _examine(run)
-    if not findings and "nonfinite" in findings.lacking:
+    if not (findings or findings.has_verdict):
         some = ", ".join(map(printable, run.scalars.tag.unique()[:8])) or "none"
         raise ValueError(f"There is no loss that we know in {run.log_dir}, so nothing was checked. Its scalars: {some}")
+    return run, findings
+
+
+def _as_json(run: "Run", findings: "Findings", details: bool) -> dict[str, Any]:
+    def fields(some: Sequence[Any]) -> list[dict[str, Any]]:
+        return [{name: value for name, value in asdict(one).items() if not name.startswith("_")} for one in some]
+
+    brief = {"findings": fields(findings), "checked": findings.checked}
+    brief |= {"lacked_data": findings.lacking, "ignored": findings.ignored}
+    more = {"status": run.status, "notes": fields(findings.notes), "did_not_apply": findings.inapplicable}
+    return brief | more | {"reasons": findings.reasons} if details else brief
+
+
+def _as_text(run: "Run", findings: "Findings", coverage: bool) -> list[str]:
+    ending = run._endings()[-1]
+    parts = [*map(str, findings)] or ["No findings so far." if ending.is_partial else "No findings."]
+    parts += [str(ending)] if ending.is_partial or ending.status == "stopped" else []
+    parts += map(str, findings.notes)
+    return "\n\n".join(parts).splitlines() + (["", *findings.coverage()] if coverage else [])
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from fastai_tbx.runs import _existing, _names
+
+    folder = _existing(args.run)
+    if not folder.event_files():
+        return _doctor_of_many(args, {name: f"{folder.log_dir}/{name}" for name in _names(folder)})
+    run, findings = _examined(args.run)
     if args.json:
-        coverage = {"checked": findings.checked, "lacked_data": findings.lacking, "ignored": findings.ignored}
-        say(*json.dumps({"findings": [asdict(finding) for finding in findings], **coverage}, indent=2).splitlines())
+        say(*json.dumps(_as_json(run, findings, args.details), indent=2).splitlines())
     else:
-        report = "\n\n".join(map(str, findings)) or "No findings."
-        say(*report.splitlines(), "", *findings.coverage())
+        say(*_as_text(run, findings, coverage=True))
     return int(bool(findings))
+
+
+def _doctor_of_many(args: argparse.Namespace, log_dirs: dict[str, str]) -> int:
+    "A run that cannot be judged does not stop the others, but it must not pass for sound."
+    results, sick, failed = dict[str, Any](), 0, 0
+    for name, log_dir in log_dirs.items():
+        try:
+            run, findings = _examined(log_dir)
+        except (OSError, ValueError) as error:
+            results[name], failed = {"error": str(error)}, failed + 1
+            heading, lines = f"{name} (not checked)", [str(error)]
+        else:
+            results[name], sick = _as_json(run, findings, details=True), sick + bool(findings)
+            heading, lines = f"{name} ({run.status})", _as_text(run, findings, args.details)
+        if not args.json:
+            say(heading, *(f"  {line}".rstrip() for line in lines), "")
+    if args.json:
+        say(*json.dumps({"runs": results}, indent=2).splitlines())
+    else:
+        say(f"Runs: {len(results)}. With findings: {sick}. Not checked: {failed}.")
+    return 1 if sick else 2 if failed else 0
 
 # %% ../nbs/cli.ipynb #ae22dc8b
 def _cell(value: Any, for_csv: bool) -> str:
@@ -115,7 +166,8 @@ def _runs(args: argparse.Namespace) -> int:
         for run in runs.values()
     ]
     hparams = [run.hparams for run in runs.values()]
-    parts: list[Any] = [basics, hparams, metrics] if args.csv else [basics, metrics, hparams]
+    statuses = [{"status": run.status} for run in runs.values()]
+    parts: list[Any] = [basics, hparams, metrics, statuses] if args.csv else [basics, statuses, metrics, hparams]
     columns = [(key, rows) for rows in parts for key in dict.fromkeys(key for row in rows for key in row)]
     cells = [[_cell(value, args.csv) for value in (key, *(row.get(key, "") for row in rows))] for key, rows in columns]
     if args.csv:
@@ -152,8 +204,10 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command(
         "doctor", _doctor, "say what is wrong with a run; exits 0 with no findings, 1 with some, 2 on error"
     )
-    doctor.add_argument("run", metavar="RUN", help="the run's folder or URL")
+    doctor.add_argument("run", metavar="RUN", help="a run's folder or URL, or one with runs below it")
     doctor.add_argument("--json", action="store_true", help="print JSON")
+    about = "add the status, notes and reasons to one run's JSON, or what was checked to a folder's text"
+    doctor.add_argument("--details", action="store_true", help=about)
     runs = command("runs", _runs, "tabulate runs with their hyperparameters and their final and best metrics")
     runs.add_argument("root", metavar="ROOT", help="a folder or URL with runs in or below it")
     runs.add_argument("--csv", action="store_true", help="print CSV that is safe to open in a spreadsheet")

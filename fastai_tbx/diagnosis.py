@@ -5,51 +5,63 @@
 # %% auto #0
 __all__ = ['diagnose', 'Finding']
 
-# %% ../nbs/diagnosis.ipynb #bcf2b15b
-import math
+# %% ../nbs/diagnosis.ipynb #e7eb4c45
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from ._events.facts import FitStart
+import numpy as np
+
+from ._console import told, warn
+from ._events import tags
+from ._events.facts import Logged
 from ._events.folder import LogDir
-from ._rules import examine as rules
-from ._rules import signals
-from ._rules.signals import Finding as Finding
+from ._examination import Answer, announced_in, answers_on, ignored_in, merged, verdict
+from ._verdict.findings import Finding as Finding
+from ._verdict.findings import Findings
+from ._verdict.record import Curve, Record
+from .check import Check
+from .checks._catalogue import with_built_in
 from .runs import Run, read_run
 
-# %% ../nbs/diagnosis.ipynb #cd6c04bc
 _all_ = ["Finding"]
 
-# %% ../nbs/diagnosis.ipynb #a8196610
-def _fits(run: Run) -> list[signals.Signals]:
-    begun = [step for step, tag, fields in run._facts if tag == FitStart.tag() and not fields["first_epoch"]]
-    starts = [-math.inf, *begun[1:], math.inf]
-    fits: list[signals.Signals] = []
-    for start, end in zip(starts, starts[1:]):
-        scalars = run.scalars[(run.scalars.step >= start) & (run.scalars.step < end)]
-        steps, values = scalars.step.to_numpy(), scalars.value.to_numpy()
-        rows = sorted(scalars.groupby("tag", sort=False).indices.items(), key=lambda item: item[1][0])
-        series = {tag: signals.Series(steps[index], values[index]) for tag, index in rows}
-        seconds = scalars.wall_time.max() - scalars.wall_time.min() if len(scalars) else 0
-        facts = {tag: fields for step, tag, fields in run._facts if start <= step < end}
-        first_loss, first_step = fits[0].opening_loss() if fits else 0, int(steps.min()) if len(steps) else 0
-        fits.append(signals.Signals(series, seconds, facts, first_loss, first_step))
-    return fits
+# %% ../nbs/diagnosis.ipynb #5b758b51
+def _curves_for_checks(logged: Iterable[Logged]) -> dict[str, Curve]:
+    points = defaultdict(list)
+    for step, tag, fields in logged:
+        if tag.startswith(tags.FOR_CHECKS) and "value" in fields:
+            points[tag].append((step, fields["value"]))
+    return {tag: Curve(*np.array(pairs).T) for tag, pairs in points.items()}
 
 
-def _examine(run: Run) -> signals.Findings:
-    results = [rules.examine(fit) for fit in _fits(run._models()[-1])]
-    latest: dict[str, Finding] = {}
-    for finding in (finding for findings in results for finding in findings):
-        if finding.kind != "nonfinite" or finding.kind not in latest:  # a later NaN is left over from the first
-            latest[finding.kind] = finding
-    last = results[-1]
-    if "frozen_untrained" in last.checked and "frozen_untrained" not in [finding.kind for finding in last]:
-        latest.pop("frozen_untrained", None)  # those weights have been trained since
-    kinds = [kind for kind in rules.KINDS if kind not in last.ignored]
-    checked = [kind for kind in kinds if any(kind in findings.checked for findings in results)]
-    findings = rules.without_symptoms(latest[kind] for kind in kinds if kind in latest)
-    return signals.Findings(findings, checked, [kind for kind in kinds if kind not in checked], last.ignored)
+def _records(run: Run) -> list[Record]:
+    records: list[Record] = []
+    for fit in run._fits():
+        curves = {tag: Curve(*columns) for tag, columns in fit._series().items()} | _curves_for_checks(fit._facts)
+        times, steps = fit.scalars.wall_time, fit.scalars.step
+        seconds, first_step = (times.max() - times.min(), int(steps.min())) if len(steps) else (0, fit._offset + 1)
+        records.append(Record(curves, fit._facts, seconds, records[0].opening_loss if records else 0, first_step))
+    return records
 
-# %% ../nbs/diagnosis.ipynb #0b57fa50
-def diagnose(log_dir: LogDir) -> list[Finding]:
-    "What is wrong with the run in `log_dir`: causes before their symptoms, and otherwise the worst first."
-    return _examine(read_run(log_dir))
+
+def _warn_of(check: Check, error: Exception) -> None:
+    warn(f"The check for {check.kind} failed, so that kind was not checked: {told(error)}")
+
+
+def _examine(run: Run, checks: Sequence[Check] | None = None) -> Findings:
+    checks, records, answers = checks or with_built_in(), _records(run._models()[-1]), dict[str, Answer]()
+    for record in records:
+        answers = merged(answers, answers_on(record, checks, _warn_of))
+    ignored = next((ignored_in(record) for record in reversed(records) if record.scalars), [])
+    return verdict(answers, ignored, announced_in(records[-1]))
+
+# %% ../nbs/diagnosis.ipynb #225e6980
+def diagnose(log_dir: LogDir, checks: Iterable[Check] = ()) -> list[Finding]:
+    """What is wrong with the run in `log_dir`, with causes before their symptoms.
+
+    Args:
+        log_dir: The run's folder or URL.
+        checks: Your own, to run beside the built-in ones. What `Doctor(checks=...)` found is in the run already.
+    """
+    every_check = with_built_in(checks)
+    return _examine(read_run(log_dir), every_check)

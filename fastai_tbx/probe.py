@@ -32,11 +32,13 @@ class Probe(Member):
         strict: Raise this probe's errors. Otherwise one is a warning, and turns the probe off for that fit.
     """
 
+    _is_stock = False  # it is as `default_probes` made it
+
     def log(self, values: Mapping[str, Any], summaries: Iterable[Summary.Value] = ()) -> None:
         """Add `values` to this step's one write, by tag, along with any ready-made TensorBoard `summaries`.
 
         A number becomes a scalar, an array or tensor of several a histogram, a string text, a PIL image a picture,
-        and a dict or dataclass a fact, which the rules can read.
+        and a dict or dataclass a fact, which the checks can read.
         """
         self._run.log(values, summaries)
 

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from ._console import warn
 from ._directions import best_index
 from ._events import tags
-from ._events.facts import Suspects, from_format_1
+from ._events.facts import FitEnd, FitStart, Logged, Restored, Suspects, from_format_1
 from ._events.folder import Folder, LogDir, is_event_file
 from ._events.names import NEWEST_HPARAMS
 from ._events.reader import Reader
@@ -43,6 +43,13 @@ def _metric_tags(series: Mapping[str, tuple[NDArray[Any], NDArray[Any]]]) -> lis
     ]
 
 # %% ../nbs/runs.ipynb #1cb6296c
+def _current(facts: list[Logged]) -> list[Logged]:
+    "The facts of one fit, less how it had ended, and on which weights, before it was resumed."
+    resumed = max((place for place, (_, tag, _) in enumerate(facts) if tag == FitStart.tag()), default=0)
+    stale = FitEnd.tag(), Restored.tag()
+    return [fact for place, fact in enumerate(facts) if place >= resumed or fact[1] not in stale]
+
+
 @dataclass(eq=False, repr=False)
 class Run:
     """What one run holds. `read_run` makes one.
@@ -60,7 +67,7 @@ class Run:
     histograms: pd.DataFrame
     text: pd.DataFrame
     hparams: dict[str, Any]
-    _facts: list[tuple[int, str, dict[str, Any]]] = field(default_factory=list)  # step, tag and fields, in order
+    _facts: list[Logged] = field(default_factory=list)  # in order
     _pictures: list[tuple[int, str, bytes]] = field(default_factory=list)  # step, tag and PNG: the latest only
     _earlier_hparams: dict[int, dict[str, Any]] = field(default_factory=dict)  # by each earlier model's last step
     _offset: int = 0  # the steps that earlier models took, if this is one of `_models`
@@ -69,7 +76,48 @@ class Run:
     def items(self) -> pd.DataFrame:
         "The latest fit's most suspect items, as `ItemLosses.to_frame` gave them. `.attrs` says how they were ranked."
         saved = [Suspects.load(fields) for _, tag, fields in self._facts if tag == Suspects.tag()]
-        return (saved[-1] if saved else Suspects({}, "", "", [])).frame()
+        return (saved[-1] if saved else Suspects()).frame()
+
+    @property
+    def status(self) -> str:
+        """How the latest fit ended: `finished`, `stopped` (by a callback), `interrupted` or `crashed`.
+
+        It is `running` if it has not, or if its process was killed; and `unknown` if the run does not record that."""
+        return self._endings()[-1].status
+
+    @property
+    def fits(self) -> pd.DataFrame:
+        "A row for each fit, with its `status`, its `first_step` and `last_step`, and a sentence on its `ending`."
+        rows = [(end.status, end.first_step, end.step, str(end)) for end in self._endings()]
+        return pd.DataFrame(rows, columns=["status", "first_step", "last_step", "ending"])
+
+    def _endings(self) -> list[FitEnd]:
+        endings = []
+        for fit in self._fits():
+            latest = {tag: fields for _, tag, fields in fit._facts}
+            if FitEnd.tag() in latest:
+                endings.append(FitEnd.load(latest[FitEnd.tag()]))
+            else:
+                status = "running" if FitStart.load(latest.get(FitStart.tag(), {})).records_end else "unknown"
+                endings.append(FitEnd(status, fit._offset + 1, step=fit._offset + fit._steps()))
+        return endings
+
+    def _fits(self) -> list["Run"]:
+        "The scalars and facts of each fit. One that resumes another is a part of it."
+        begun = {
+            step if tag == FitStart.tag() else fields.get("first_step", step)
+            for step, tag, fields in self._facts
+            if tag in (FitStart.tag(), FitEnd.tag()) and not fields.get("first_epoch")
+        }
+        starts, fits = [-math.inf, *sorted(begun)[1:], math.inf], []
+        for start, end in zip(starts, starts[1:]):
+            scalars = self.scalars[(self.scalars.step >= start) & (self.scalars.step < end)]
+            facts = [fact for fact in self._facts if start <= fact[0] < end]
+            offset = self._offset if start == -math.inf else int(start) - 1
+            fits.append(
+                Run(self.log_dir, scalars, self.histograms[:0], self.text[:0], {}, _current(facts), _offset=offset)
+            )
+        return fits
 
     def _steps(self) -> int:
         return int(self.scalars.step.max()) - self._offset if len(self.scalars) else 0
@@ -143,9 +191,11 @@ def _existing(log_dir: LogDir) -> Folder:
     return folder
 
 # %% ../nbs/runs.ipynb #0b1e450b
-def _facts(reader: Reader, text: pd.DataFrame) -> list[tuple[int, str, dict[str, Any]]]:
-    stored = reader.facts.frame(reader.restarts, "fields")
-    facts = dict(zip(zip(stored.step, stored.tag), stored.fields))
+def _facts(reader: Reader, text: pd.DataFrame) -> list[Logged]:
+    stored, facts = reader.facts.frame(reader.restarts, "fields"), dict[tuple[int, str], dict[str, Any]]()
+    for step, tag, fields in zip(stored.step, stored.tag, stored.fields):
+        facts.pop((step, tag), None)  # so that those of one step are in the order of their latest writes
+        facts[step, tag] = fields
     for note in text[text.tag.isin([tags.FITS, tags.NONFINITE]) & ~text.step.isin(stored.step)].itertuples():
         if fact := from_format_1(note.tag, note.text):
             facts[note.step, fact.tag()] = vars(fact)

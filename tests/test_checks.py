@@ -19,9 +19,9 @@ from zoo import ZOO
 
 from fastai_tbx._rules.examine import KINDS
 from fastai_tbx.all import Doctor, TensorBoardCallback, checkup, diagnose
-from fastai_tbx.probes._checks import skill, splits, training
-from fastai_tbx.probes._checks.rows import Sketches
-from fastai_tbx.probes._checks.weights import is_initial
+from fastai_tbx.probes._measure import skill, splits, training
+from fastai_tbx.probes._measure.rows import Sketches
+from fastai_tbx.probes._measure.weights import is_initial
 
 # Cases that need no data beyond scikit-learn's.
 QUICK = """

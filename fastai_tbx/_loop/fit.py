@@ -15,12 +15,14 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastai.callback import core
+from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .._console import warn
-from . import ranks
+from .._events.facts import FitEnd
+from . import ending, ranks
 from .progress import Part, Progress
 from .ranks import Mail
 from .._observe import compat, loaders
@@ -60,6 +62,10 @@ class Fit:
     def __init__(self, learn: Learner, callbacks: list[Any]) -> None:
         self.learn, self.callbacks = learn, sorted(callbacks, key=lambda cb: cb.order)
         self.progress = Progress(learn, Mail(False))
+        self.progress.continues = ending.another_fit_follows()
+        self.cancel: BaseException | None = None  # what has stopped the fit
+        self.part = ""  # of the epoch; it stays as it was when an exception passes
+        self.first_steps: dict[Any, int] = {}  # by run
         active = [cb for cb in self.callbacks if cb.run]
         self.probes: list[Member] = []
         for cb in active:
@@ -97,6 +103,7 @@ class Fit:
         self.watchers = [*self._having("watch"), *self._having("_watch")]  # the name in the first release
         for run in self.runs:
             run.begin(progress.first_epoch, progress.epoch_length)
+            self.first_steps[run] = run.step + 1
             run.listeners = [partial(self.call, *pair) for pair in self._having("after_log") if pair[0].this_run is run]
         for probe in self.probes:
             progress.mail.announce(type(probe).__name__)
@@ -174,6 +181,16 @@ class Fit:
                 self.call(probe, handler)
             if event == "after_batch" or not self.progress.batch:
                 self._write()
+            if event == "after_batch" and self.progress.training:
+                self._stop_if_asked()
+
+    def _stop_if_asked(self) -> None:
+        if not self.progress.stopped_by:
+            return
+        for cb in self.learn.cbs:
+            if isinstance(cb, SaveModelCallback) and not (cb.last_saved_path or cb.at_end):
+                cb.run = False  # it would load a file that it has not saved; fastai turns it on again after the fit
+        raise core.CancelFitException
 
     def _catch_up(self, event: str) -> None:
         "An earlier callback, such as `TerminateOnNaNCallback`, may have cancelled before ours got `event`."
@@ -186,6 +203,8 @@ class Fit:
         return around
 
     def _inside(self, part: Part) -> AbstractContextManager[Any]:
+        if part is Part.FIT:
+            return self._noting_cancel()
         if part is Part.EPOCH:
             self._begin_epoch()
         elif part is Part.TRAIN:
@@ -193,12 +212,43 @@ class Fit:
         return self._watching() if part is Part.BATCH and self.watchers else nullcontext()
 
     @contextmanager
+    def _noting_cancel(self) -> Iterator[None]:
+        try:
+            yield
+        except core.CancelFitException as cancel:
+            self.cancel = cancel
+            raise
+
+    def _log_end(self, error: BaseException | None) -> None:
+        progress, how = self.progress, ending.describe(error)
+        if how["status"] == "stopped" and progress.stopped_by:
+            how["cause"] = progress.stopped_by
+        for run, first_step in self.first_steps.items():
+            step, run.step = run.step, max(run.step, first_step)
+            place = {"step": step, "epoch": progress.epoch, "part": self.part}
+            run.log({FitEnd.tag(): vars(FitEnd(first_step=first_step, first_epoch=progress.first_epoch)) | place | how})
+            try:
+                self._write()
+            finally:
+                run.step = step
+
+    @contextmanager
     def _around_fit(self) -> Iterator[None]:
         try:
             yield
             if self.started:
                 self._send("after_fit")
+        except BaseException as error:
+            self.progress.continues = False
+            if self.started:
+                with suppress(Exception):  # under `strict`, ours must not take the place of the fit's own
+                    self._log_end(error)
+            raise
+        else:
+            if self.started:
+                self._log_end(self.cancel)
         finally:
+            self.cancel = None  # whose traceback holds the last batch
             for run in self.runs:
                 run.end()
             for cb in dict.fromkeys([*self.probes, *self.callbacks]):
@@ -207,12 +257,13 @@ class Fit:
     def _begin_epoch(self) -> None:
         if not self.started:
             self._start()
+        self._stop_if_asked()
         self.unended["after_epoch"] = set(self.callbacks)
         self._send("before_epoch")
 
     @contextmanager
     def _around_epoch(self) -> Iterator[None]:
-        self.progress.epoch, self.validated = self.learn.epoch, False
+        self.progress.epoch, self.validated, self.part = self.learn.epoch, False, ""
         try:
             yield
         except core.CancelFitException:
@@ -228,6 +279,7 @@ class Fit:
     @contextmanager
     def _around_train(self) -> Iterator[None]:
         self.progress.begin_pass(training=True)
+        self.part = "training"
         try:
             yield
         finally:
@@ -238,8 +290,9 @@ class Fit:
     @contextmanager
     def _around_validate(self) -> Iterator[None]:
         self.progress.begin_pass(training=False)
+        self.part = "validation"
         yield
-        self.validated = True
+        self.validated, self.part = True, ""
 
     @contextmanager
     def _around_batch(self) -> Iterator[None]:

@@ -47,6 +47,8 @@ class Progress:
     batch: tuple[Any, ...] = ()  # as the loader gave it, before callbacks changed it; empty between batches
     waited: float = 0.0  # the seconds that the loader took over this training batch
     reading: Reading = field(default_factory=Reading)  # what the tensors mean, if a probe sets `needs_reading`
+    continues: bool = False  # another fit follows in the same call, as after the first of `fine_tune`
+    _stop: tuple[int, str] | None = None  # the index of the last batch to train on, and who has asked for that
     _earlier_loss: Any = field(default=None, repr=False)
     _loss: float | None = None
     _order: Order | None = field(default=None, repr=False)
@@ -57,6 +59,14 @@ class Progress:
     def length(self) -> int:
         "The training batches in the whole fit."
         return (self.n_epoch - self.first_epoch) * self.epoch_length
+
+    def stop_after(self, index: int, by: str) -> None:
+        "End the fit once that training batch has been logged."
+        self._stop = self._stop or (index, by)
+
+    @property
+    def stopped_by(self) -> str:
+        return self._stop[1] if self._stop and self.index >= self._stop[0] else ""
 
     def begin_pass(self, training: bool) -> None:
         self.training, self._order = training, None

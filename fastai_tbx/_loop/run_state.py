@@ -46,7 +46,7 @@ def open_writer(folder: Folder) -> SyncWriter:
     return (_MuteWriter if ranks.rank() else SyncWriter)(folder.log_dir, flush_secs=_UPLOAD_SECS)
 
 # %% ../../nbs/loop/run_state.ipynb #7fa649d5
-_MARKS, _FORMAT = "fastai_tbx.json", 2
+_MARKS, _FORMAT = "fastai_tbx.json", 3
 
 
 def _read_marks(destination: Destination) -> tuple[list[int], dict[str, float]]:

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['no_torch_function', 'no_autocast', 'has_storage', 'foreach_norm', 'sparse_values', 'in_transform', 'Conv', 'Norm',
-           'BatchNorm', 'default_store', 'CHILDREN', 'PARAMETERS', 'BUFFERS', 'COMPILED_CALL', 'COMPILED_CHILD',
-           'HOOKS', 'WITH_EVENTS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far', 'result_shape',
-           'version', 'is_enabled', 'OperatorMode', 'start_epoch', 'knows_its_types', 'teach_types', 'epoch_order',
-           'as_validation', 'schedule_ends']
+           'BatchNorm', 'Dropout', 'default_store', 'CHILDREN', 'PARAMETERS', 'BUFFERS', 'COMPILED_CALL',
+           'COMPILED_CHILD', 'HOOKS', 'WITH_EVENTS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far',
+           'result_shape', 'version', 'is_enabled', 'OperatorMode', 'start_epoch', 'knows_its_types', 'teach_types',
+           'epoch_order', 'as_validation', 'schedule_ends']
 
 # %% ../../nbs/observe/compat.ipynb #b104298a
 import inspect
@@ -29,6 +29,7 @@ in_transform = torch._C._functorch.peek_interpreter_stack  # such as `vmap`
 Conv = nn.modules.conv._ConvNd
 Norm = nn.modules.batchnorm._NormBase
 BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
 default_store = lambda: torch.distributed.distributed_c10d._get_default_store()  # noqa: E731
 
 # Keys in the `vars` of a module. Reading its tables is ten times quicker than `modules()` and `parameters()`.

@@ -19,6 +19,7 @@ from fastai.text.models.core import SentenceEncoder
 from torch import Tensor, nn
 
 from . import compat
+from .kinds import is_users
 from .model import ROOT, children, named_modules, unwrap
 from .tensors import named_tensors
 
@@ -30,8 +31,10 @@ _BY_FEATURE = nn.Linear | nn.Embedding | EmbeddingDropout | nn.MultiheadAttentio
 
 
 def is_rectifier(module: nn.Module) -> bool:
-    "ReLU and its kin, by class name, since timm and transformers define their own."
-    return not children(module) and bool(_RECTIFIER.search(type(module).__name__))
+    "ReLU and its kin. A library's are known by name. Any layer of the user's without weights may be one."
+    kind = type(module)
+    may_be = not has_weights(module) if is_users(kind.__module__) else bool(_RECTIFIER.search(kind.__name__))
+    return may_be and not children(module)
 
 
 def has_weights(module: nn.Module) -> bool:

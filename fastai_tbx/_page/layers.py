@@ -20,7 +20,7 @@ from .._events import tags
 from .axes import Axis, tick
 from .curves import RIGHT, Mark
 from .pictures import data_url
-from .._rules.signals import Series, matrices
+from .._verdict.record import Curve, without_biases
 
 # %% ../../nbs/page/layers.ipynb #3f029d05
 class Statistic(NamedTuple):
@@ -58,7 +58,7 @@ class HeatMap:
     marks: Sequence[Mark] = ()
 
 # %% ../../nbs/page/layers.ipynb #600d39e0
-def _row(series: Series, shares: NDArray[Any], span: tuple[float, float], reach: float) -> NDArray[Any]:
+def _row(series: Curve, shares: NDArray[Any], span: tuple[float, float], reach: float) -> NDArray[Any]:
     "The share of the colour scale in each column; -1 where no sample is within `reach` steps."
     centres = span[0] + (np.arange(_COLUMNS) + 0.5) / _COLUMNS * (span[1] - span[0])
     nearest = np.searchsorted((series.steps[1:] + series.steps[:-1]) / 2, centres)
@@ -79,10 +79,10 @@ def _decades(values: NDArray[Any]) -> tuple[int, int]:
     return min(int(np.floor(np.log10(positive.min()))), high - 2), high
 
 # %% ../../nbs/page/layers.ipynb #d303a4ba
-def heat_map(statistic: Statistic, series: Mapping[str, Series], span: tuple[float, float]) -> HeatMap | None:
+def heat_map(statistic: Statistic, series: Mapping[str, Curve], span: tuple[float, float]) -> HeatMap | None:
     "`None` if the run lacks the statistic."
     rows = {tag.removeprefix(statistic.prefix): s for tag, s in series.items() if tag.startswith(statistic.prefix)}
-    rows = matrices(rows) if statistic.prefix in (tags.GRAD_NORM, tags.UPDATE_RATIO) else rows
+    rows = without_biases(rows) if statistic.prefix in (tags.GRAD_NORM, tags.UPDATE_RATIO) else rows
     if not rows:
         return None
     values = np.concatenate([row.values for row in rows.values()])

@@ -6,7 +6,7 @@
 __all__ = ['RunView']
 
 # %% ../../nbs/page/one_run.ipynb #56300fb8
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,28 +14,17 @@ import numpy as np
 
 from .._directions import best_index, direction
 from .._events import tags
-from .._events.facts import FitStart
+from .._events.facts import FitStart, Restored
 from .axes import counted, number
 from .curves import Chart, Line, Mark
 from .layers import STATISTICS, HeatMap, heat_map
 from .pictures import Exhibit, exhibit
-from .._rules.signals import Finding, Series, Signals
+from .._verdict.findings import Finding
+from .._verdict.record import Curve, Record
 from ..diagnosis import _examine
 from ..runs import Run, _metric_tags
 
 # %% ../../nbs/page/one_run.ipynb #bc276126
-_SHOWN_BY = {
-    "dead_units": "act_dead",
-    "saturated": "act_saturated",
-    "vanishing_gradients": "grad_norm",
-    "unused_parameters": "no_grad",
-    "stalled": "update_ratio",
-    "frozen_untrained": "update_ratio",
-    "not_optimized": "update_ratio",
-    "unnormalized_input": "inputs",
-    "amp_overflow": "loss_scale",
-    "loader_bound": "data_wait",
-}
 _MOST_METRICS = 11
 
 
@@ -50,12 +39,12 @@ class RunView:
 
     def __init__(self, name: str, run: Run, best: Mapping[str, str]) -> None:
         self.name, self.run, self.given = name, run, best
-        self.series = {tag: Series(*columns) for tag, columns in run._series().items()}
-        self.findings = _examine(run)
+        self.series = {tag: Curve(*columns) for tag, columns in run._series().items()}
+        self.findings, self.endings = _examine(run), run._endings()
         self.fits = [(step, FitStart.load(fields)) for step, tag, fields in run._facts if tag == FitStart.tag()]
         self.last_step = run._offset + run._steps()
         self.span = min(run._offset, self.last_step), max(self.last_step, run._offset + 1)
-        named = Signals(self.series).tag
+        named = Record(self.series).tag
         self.train_loss = tags.TRAIN_LOSS if tags.TRAIN_LOSS in self.series else named(tags.RAW_LOSS)
         self.valid_loss = named(tags.VALID_LOSS)
         others = [tag for tag in _metric_tags(self.series) if tag not in (self.train_loss, self.valid_loss)]
@@ -63,8 +52,12 @@ class RunView:
 
     @property
     def state(self) -> str:
-        "`sick`, `sound`, or `unknown` if there is no loss to judge by."
-        return "sick" if self.findings else "unknown" if "nonfinite" in self.findings.lacking else "sound"
+        "`sick`; `sound`; `partial` if the fit has not run its course; or `unknown` if there is no loss to judge by."
+        if self.findings:
+            return "sick"
+        if not self.findings.has_verdict:
+            return "unknown"
+        return "partial" if self.endings[-1].is_partial else "sound"
 
     @cached_property
     def fit_starts(self) -> list[int]:
@@ -83,13 +76,26 @@ class RunView:
         parts.append(counted(self.run._steps(), "step"))
         return parts + ([_duration(times.max() - times.min())] if len(times) > 1 else [])
 
-    def unfinished(self) -> str:
-        "Files cannot tell a live fit from one that was stopped."
-        for first, fit in self.fits[-1:]:
+    def ending(self) -> str:
+        "What there is to say of how the last fit ended. A crash is a finding."
+        ending, said = self.endings[-1], list[str]()
+        if ending.status in ("stopped", "interrupted"):
+            said.append(str(ending))
+        elif ending.status in ("running", "unknown") and self.fits:
+            first, fit = self.fits[-1]
             done, planned = self.last_step - first + 1, (fit.n_epoch - fit.first_epoch) * fit.epoch_length
-            if done < planned:
-                return f"The last fit has done {done:,} of {planned:,} batches: it is still running, or was stopped."
-        return ""
+            other = "its process was killed" if ending.status == "running" else "was stopped"
+            if done < planned or ending.status == "running":
+                said.append(f"The last fit has done {done:,} of {planned:,} batches: it is still running, or {other}.")
+        for _, tag, fields in self.run._fits()[-1]._facts:
+            if tag == Restored.tag():
+                said.append(f"It went back to the weights of {self.when(Restored.load(fields).step)}.")
+        return " ".join(said)
+
+    def _is_shown_by(self, finding: Finding, shown: Iterable[str]) -> bool:
+        "`shown` has the tags of a chart's lines, or the prefix of a heat map's."
+        wanted = finding._chart or (finding.where if finding.where in self.series else self.train_loss)
+        return any(tag == wanted or (wanted.endswith("/") and tag.startswith(wanted)) for tag in shown)
 
     def best(self, tag: str) -> int | None:
         return best_index(tag, self.series[tag].values, self.given)
@@ -102,10 +108,10 @@ class RunView:
         fit = f" of fit {np.searchsorted(self.fit_starts, step, 'right')}" if len(self.fit_starts) > 1 else ""
         return f"epoch {epochs.values[epochs.steps == step][0]:.0f}{fit}"
 
-    def _marks(self, anchor: str) -> list[Mark]:
+    def _marks(self, shown: Iterable[str]) -> list[Mark]:
         starts = list(enumerate(self.fit_starts, 1))[1:]
         fits = [Mark(step - 1, f"fit {n}" if len(starts) < 6 else "", "fit") for n, step in starts]
-        found = [f for f in self.findings if _SHOWN_BY.get(f.kind, "loss") == anchor]
+        found = [f for f in self.findings if self._is_shown_by(f, shown)]
         # A finding that has held from the start has no moment to point at.
         return fits + [Mark(f.step, f.kind, "finding") for f in found if self.span[0] + 1 < f.step <= self.span[1]]
 
@@ -115,7 +121,7 @@ class RunView:
         if not lines:
             return []
         main = lines[-1]
-        chart = Chart(anchor, title, lines, self.span, self._marks(anchor), number(main.values[-1]))
+        chart = Chart(anchor, title, lines, self.span, self._marks(colours), number(main.values[-1]))
         main.best = self.best(main.name) if scored and main.name != self.train_loss else None
         if main.best is not None:
             chart.note = f"best {number(main.values[main.best])} at {self.when(main.steps[main.best])}"
@@ -126,13 +132,19 @@ class RunView:
         losses = {tags.RAW_LOSS: "c0 faint", self.train_loss: "c0", self.valid_loss: "c1"}
         title = self.valid_loss if self.valid_loss in self.series else self.train_loss
         charts = self._chart("loss", title, losses, scored=True)
-        for index, tag in enumerate(self.metrics[:_MOST_METRICS]):
+        for index, tag in enumerate(self._charted):
             charts += self._chart(f"metric{index}", tag, {tag: "c2"}, scored=True)
         return charts
 
     @property
     def uncharted(self) -> list[str]:
-        return self.metrics[_MOST_METRICS:]
+        return [tag for tag in self.metrics if tag not in self._charted]
+
+    @cached_property
+    def _charted(self) -> list[str]:
+        "The first metrics, and any other that shows a finding."
+        said, later = [*self.findings, *self.findings.notes], self.metrics[_MOST_METRICS:]
+        return self.metrics[:_MOST_METRICS] + [tag for tag in later if any(self._is_shown_by(f, [tag]) for f in said)]
 
     @cached_property
     def suspects(self) -> Exhibit | None:
@@ -149,7 +161,7 @@ class RunView:
         in_order = {tag: self.series[tag] for tag in self.run.scalars.tag.drop_duplicates(keep="last")}
         maps = [shown for statistic in STATISTICS if (shown := heat_map(statistic, in_order, self.span))]
         for shown in maps:
-            shown.marks = self._marks(shown.anchor)
+            shown.marks = self._marks([shown.statistic.prefix])
         return maps
 
     def _several(self, anchor: str, title: str, found: list[str]) -> list[Chart]:
@@ -161,8 +173,8 @@ class RunView:
     def workings(self) -> list[Chart]:
         "The charts of speed and set-up."
         rates = [tag for tag in self.series if tag.startswith("lr_") and tag[3:].isdigit()]
-        unscaled = any(finding.kind == "unnormalized_input" for finding in self.findings)
-        inputs = [tag for tag in self.series if unscaled and tag.startswith((tags.INPUT_MEAN, tags.INPUT_STD))]
+        inputs = [tag for tag in self.series if tag.startswith((tags.INPUT_MEAN, tags.INPUT_STD))]
+        inputs = inputs if any(self._is_shown_by(finding, inputs) for finding in self.findings) else []
         return [
             *self._chart("speed", "Samples a second", {tags.SAMPLES_PER_S: "c4"}),
             *self._chart("data_wait", "Wait for data (share)", {tags.DATA_WAIT: "c4"}),
@@ -174,6 +186,8 @@ class RunView:
 
     def anchor_of(self, finding: Finding, whole: bool) -> str | None:
         "The chart that shows `finding`, on a page that has the `whole` run or only its curves."
-        charts: list[Chart | HeatMap] = [*self.curves, *self.heat_maps, *self.workings] if whole else [*self.curves]
-        anchors = [chart.anchor for chart in charts]
-        return next((anchor for anchor in (_SHOWN_BY.get(finding.kind), "loss") if anchor in anchors), None)
+        charts = [*self.curves, *self.workings] if whole else self.curves
+        shown = {chart.anchor: [line.name for line in chart.lines] for chart in charts}
+        shown |= {each.anchor: [each.statistic.prefix] for each in self.heat_maps} if whole else {}
+        own = (anchor for anchor in shown if self._is_shown_by(finding, shown[anchor]))
+        return next(own, "loss" if "loss" in shown else None)

@@ -12,17 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from .._console import say
-from .._rules.signals import Findings
+from .._verdict.findings import Finding, Findings
 from .._viewer import in_notebook
 from ..probe import Probe
 
 # %% ../../nbs/probes/closing.ipynb #0f45b5d8
+def _counted(findings: list[Finding], noun: str) -> str:
+    return f"{len(findings)} {noun}{'s' * (len(findings) > 1)} ({', '.join(finding.kind for finding in findings)})"
+
+
 def _verdict(findings: Findings | None) -> str:
-    if findings:
-        return f"{len(findings)} finding{'s' * (len(findings) > 1)} ({', '.join(f.kind for f in findings)})"
-    if findings is None or not findings.checked or "nonfinite" in findings.lacking:
+    if findings is None or not (findings or findings.has_verdict):
         return "logged, but not checked"
-    return f"no findings in {len(findings.checked)} checks"
+    said = _counted(findings, "finding") if findings else f"no findings in {len(findings.checked)} checks"
+    return f"{said}, and {_counted(findings.notes, 'note')}" if findings.notes else said
 
 
 def _way_to_look(log_dir: Path | str) -> str:
@@ -38,7 +41,7 @@ class ClosingLine(Probe):
     ended_in: Path | str | None = None
 
     def after_fit(self) -> None:
-        self.ended_in = self.this_run.log_dir
+        self.ended_in = None if self.this_fit.continues else self.this_run.log_dir
 
     def say(self) -> None:
         log_dir, self.ended_in = self.ended_in, None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._console import say
 from .._events import tags
+from .._events.facts import Restored
 from .._stats.sampling import spread
 from ..probe import Probe
 
@@ -65,6 +66,7 @@ class Lineage(Probe):
         if self._is_new:
             for key in [key for key in memo if key in ("epochs", "lr", "first_loss") or key.startswith("model.")]:
                 del memo[key]
+        self._steps: dict[float, int] = {}  # the last at which the weights had each checksum
         if sketch:
             self._remember(sketch)
 
@@ -83,7 +85,14 @@ class Lineage(Probe):
         if sketch := _sketch(self.learn.model):
             self._remember(sketch)
 
+    def after_fit(self) -> None:
+        sketch = _sketch(self.learn.model)
+        if sketch and sketch.checksum != self.this_run.memo.get("model.checksum") and sketch.checksum in self._steps:
+            self.log({Restored.tag(): Restored(self._steps[sketch.checksum])})
+            self._remember(sketch)
+
     def _remember(self, sketch: _Sketch) -> None:
+        self._steps[sketch.checksum] = self.step
         self.this_run.memo.setdefault("model.first_checksum", sketch.checksum)
         head = {f"model.head.{index}": value for index, value in enumerate(sketch.head)}
         self.this_run.memo.update({"model.size": sketch.size, "model.checksum": sketch.checksum, **head})

@@ -61,7 +61,7 @@ class Scalars(Probe):
     def _log_start(self) -> None:
         fit, opt = self.this_fit, self.learn.opt
         frozen, groups = getattr(opt, "frozen_idx", 0), len(opt.param_lists)
-        start = FitStart(fit.first_epoch, fit.n_epoch, fit.epoch_length, frozen, groups, precision(self.learn))
+        start = FitStart(fit.first_epoch, fit.n_epoch, fit.epoch_length, frozen, groups, precision(self.learn), True)
         self.log({start.tag(): start, tags.FITS: str(start)})
 
     def before_epoch(self) -> None:

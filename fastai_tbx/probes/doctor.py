@@ -5,102 +5,163 @@
 # %% auto #0
 __all__ = ['Doctor']
 
-# %% ../../nbs/probes/doctor.ipynb #8afceca9
+# %% ../../nbs/probes/doctor.ipynb #e8dea1cd
 import math
-import re
-import time
-from array import array
+import pkgutil
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 from fastcore.imports import IN_NOTEBOOK
 
 from .._console import say
 from .._events import summaries, tags
 from .._events.evidence import Ignored
-from .._observe.layers import unknown
-from .._rules import examine as rules
-from .._rules.signals import Findings, Series, Signals
+from .._events.facts import FitEnd
+from .._examination import Answer, answers_on, merged, verdict
+from .._verdict.findings import ERROR, Finding, Findings
+from ..check import Check
+from ..checks._catalogue import KINDS, no_such_kind, with_built_in
 from ..probe import Probe
+from ._brake import Brake
+from ._measure.settings import LearnerSettings
+from ._memory import Memory
 
-# %% ../../nbs/probes/doctor.ipynb #72c4b22a
-_UNREAD = re.compile(r"train_loss|(?!lr_0|wd_0)[a-z_]+_\d+")  # these come on every step, and no rule reads them
-_SET_UP = {rule.__name__ for rule in rules.SET_UP}
+# %% ../../nbs/probes/doctor.ipynb #e279a78f
+def _probe_class(named: Any, check: Check) -> type[Probe]:
+    kind = pkgutil.resolve_name(named) if isinstance(named, str) else named
+    if not (isinstance(kind, type) and issubclass(kind, Probe)):
+        raise TypeError(f"{type(check).__name__}.probes must hold classes of Probe, not {named!r}")
+    return kind
 
-
+# %% ../../nbs/probes/doctor.ipynb #245630da
 class Doctor(Probe):
-    """Say what is wrong with a fit: a mistake in its set-up at once, and the rest at its end.
+    """Say what is wrong with a fit: an error at once, and the rest at its end.
 
-    `.findings` holds the latest fit's.
+    `.findings` holds the latest fit's, or those of both fits of `fine_tune`.
 
     Args:
-        strict: Raise this probe's errors instead of warning.
+        strict: Raise this probe's errors, and those of the checks, instead of warning.
         ignore: Kinds of finding that are meant, such as `["random_in_eval"]`. They are not reported for this run.
+        checks: Your own `Check`s, to run beside the built-in ones.
+        stop: End the fit at the first finding whose level is `error`. Under DDP, give it to every rank.
     """
 
     run_valid, needs_run = False, True
 
-    def __init__(self, strict: bool = False, *, ignore: Iterable[str] = ()) -> None:
+    def __init__(
+        self, strict: bool = False, *, ignore: Iterable[str] = (), checks: Iterable[Check] = (), stop: bool = False
+    ) -> None:
         super().__init__(strict=strict)
-        self.ignore, self.findings = [ignore] if isinstance(ignore, str) else list(ignore), Findings()
+        self.ignore, self.stop, self.findings = [ignore] if isinstance(ignore, str) else list(ignore), stop, Findings()
+        self._checks = with_built_in(checks)
+        kinds = [check.kind for check in self._checks]
         for kind in self.ignore:
-            if kind not in rules.KINDS:
-                raise ValueError(unknown("kind of finding", str(kind), rules.KINDS))
-        self._points: dict[str, array[float] | None] = {}  # steps and values in turn
-        self._facts: dict[str, Any] = {}
-        self._printed: set[tuple[str, str]] = set()
+            if kind not in kinds:
+                raise no_such_kind(kind, kinds)
+        self._own = [check for check in self._checks if check.kind not in KINDS]
+        self._helpers: dict[type[Probe], Probe] = {}
+        self._assistants([])  # which raises now if a check's `probes` are wrong
+        self._memory: Memory | None = None
+        self._earlier: dict[str, Answer] = {}  # on the first fit of `fine_tune`
+        self._printed: set[tuple[str, str]] = set()  # the errors, which a later fit does not print again
+
+    def _assistants(self, beside: list[Any]) -> list[Probe]:
+        "The probes that this one and its checks need, less any of a class that the fit has `beside` it."
+        active = [check for check in self._checks if check.kind not in self.ignore]
+        needed: list[type[Probe]] = [LearnerSettings, Brake] if self.stop else [LearnerSettings]
+        needed += [_probe_class(named, check) for check in active for named in check.probes]
+        missing = [kind for kind in dict.fromkeys(needed) if not any(isinstance(other, kind) for other in beside)]
+        for kind in missing:
+            self._helpers[kind] = self._helpers.get(kind) or kind()
+            self._helpers[kind].strict = self.strict
+        return [self._helpers[kind] for kind in missing]
 
     def before_fit(self) -> None:
-        self._points, self._facts, self.findings = {}, {Ignored.tag(): vars(Ignored(self.ignore))}, Findings()
-        self._began, self._first_step = time.time(), self.step + 1
-        self._first_loss = self.this_run.memo.get("first_loss", 0.0)
+        self._memory = Memory(self.step + 1, self.this_run.memo.get("first_loss", 0.0), everything=bool(self._own))
+        self._memory.add(self.step + 1, 0, {Ignored.tag(): vars(Ignored(self.ignore))})
+        self._stored: dict[str, Answer] = {}  # in the run, for this fit
+        self._announced = {kind: answer for kind, answer in self._earlier.items() if answer.is_error}
+        self._first_fit, self._earlier, self.findings = self._earlier, {}, Findings()
+
+    def before_batch(self) -> None:
+        if not self.this_fit.index:
+            self.log({Ignored.tag(): Ignored(self.ignore)})
 
     def after_log(self, values: Mapping[str, Any]) -> None:
-        points, step, has_facts = self._points, self.step, False
-        for tag, value in values.items():
-            if isinstance(value, dict):
-                self._facts[tag], has_facts = value, True
-            elif tag not in points:
-                points[tag] = None if _UNREAD.fullmatch(tag) else array("d", (step, value))
-            elif (kept := points[tag]) is not None:
-                kept.extend((step, value))
-        if has_facts:
-            early = rules.examine(Signals({}, facts=self._facts, first_step=self._first_step), rules.SET_UP)
-            if {finding.kind for finding in early} - {finding.kind for finding in self.findings}:
-                self._examine(final=False)
+        if self._memory is None:
+            return
+        has_fact = self._memory.add(self.step, self.this_fit.epoch, values)
+        if FitEnd.tag() in values:
+            self._conclude()
+        elif has_fact or (self._own and self.sampled) or self._has_first_nan(values):
+            self._look_for_errors()
 
-    def _signals(self) -> Signals:
-        # TensorBoard keeps scalars in float32, and `diagnose` must find the same.
-        tables = {tag: np.array(kept).reshape(-1, 2).T for tag, kept in self._points.items() if kept}
-        with np.errstate(over="ignore"):
-            series = {
-                tag: Series(steps, values.astype(np.float32).astype(float)) for tag, (steps, values) in tables.items()
-            }
-        return Signals(series, time.time() - self._began, self._facts, self._first_loss, self._first_step)
-
-    def _examine(self, final: bool) -> None:
-        before, self.findings = self.findings, rules.examine(self._signals())
-        if [f.kind for f in before] != [f.kind for f in self.findings] or (final and self.findings):
-            self.log({}, [summaries.text(tags.DIAGNOSIS, self.findings._repr_markdown_())])
-        due = [f for f in self.findings if (f.kind, f.where) not in self._printed and (final or f.kind in _SET_UP)]
-        self._printed |= {(finding.kind, finding.where) for finding in due if finding.kind in _SET_UP}
-        if due:
-            in_bar = not final and not IN_NOTEBOOK and "progress" in vars(self.learn)  # which draws itself again below
-            lines = [line for finding in due for line in f"  {finding}".splitlines()]
-            say("fastai_tbx found:", *lines, below_bar=in_bar)
-
-    def after_batch(self) -> None:
-        fit = self.this_fit
-        if not fit.index:
-            self.log({Ignored.tag(): Ignored(self.ignore)})
-        elif fit.index % max(fit.length // 4, 1) == 0:
-            self._examine(final=False)
+    def _has_first_nan(self, values: Mapping[str, Any]) -> bool:
+        is_finite = math.isfinite(values.get(tags.RAW_LOSS, 0) + values.get(tags.VALID_LOSS, 0))
+        return not is_finite and "nonfinite" not in (*self._announced, *self.ignore)
 
     def after_train(self) -> None:
-        if "first_loss" not in self.this_run.memo and math.isfinite(loss := self._signals().opening_loss()) and loss:
-            self.this_run.memo["first_loss"] = loss
+        if self._memory is not None and "first_loss" not in self.this_run.memo:
+            loss = self._memory.record().opening_loss
+            self.this_run.memo.update({"first_loss": loss} if loss and math.isfinite(loss) else {})
 
     def after_fit(self) -> None:
-        self._examine(final=True)
-        self._points = {}
+        "The verdict is printed once every probe has had its turn, but a callback may ask for it now."
+        self.findings = self._verdict(merged(self._first_fit, self._answers(self._checks)))
+
+    def _answers(self, checks: list[Check], is_final: bool = False) -> dict[str, Answer]:
+        "A check may well fail on a fit that has only begun, so its error counts only at the end."
+        assert self._memory is not None
+        answers = answers_on(self._memory.record(), checks, self._check_failed if is_final else lambda *_: None)
+        return answers | {kind: said for kind, said in self._announced.items() if not answers[kind].is_error}
+
+    def _verdict(self, answers: dict[str, Answer]) -> Findings:
+        return verdict(answers, self.ignore, self._announced)
+
+    def _check_failed(self, check: Check, error: Exception) -> None:
+        self._fail(error, f"The check for {check.kind}")
+
+    def _look_for_errors(self) -> None:
+        answers = self._answers([check for check in self._checks if check.level == ERROR or check in self._own])
+        errors = [finding for finding in self._verdict(answers) if finding.level == ERROR]
+        is_new = any(finding.kind not in self._announced for finding in errors)
+        self._announced |= {finding.kind: answers[finding.kind] for finding in errors}
+        self._store(answers)
+        if is_new:
+            self.findings = Findings(errors)
+            self.log({}, [summaries.text(tags.DIAGNOSIS, self.findings._repr_markdown_())])
+            self._print(errors, in_bar=not IN_NOTEBOOK and "progress" in vars(self.learn))
+        if errors and isinstance(brake := self._helpers.get(Brake), Brake) and self.stop:
+            brake.pull()
+
+    def _conclude(self) -> None:
+        answers = self._answers(self._checks, is_final=True)
+        self._store(answers)
+        answers, self._memory = merged(self._first_fit, answers), None
+        self.findings = self._verdict(answers)
+        if self.this_fit.continues:
+            self._earlier = answers
+            return
+        if self.findings or self.findings.notes:
+            self.log({}, [summaries.text(tags.DIAGNOSIS, self.findings._repr_markdown_())])
+        self._print([finding for finding in self.findings if finding.kind != "crashed"])  # whose traceback follows
+
+    def _store(self, answers: dict[str, Answer]) -> None:
+        "What `diagnose` could not work out again: the answers of the user's checks, and what has been announced."
+        for kind, answer in answers.items():
+            before = self._stored.get(kind)
+            if (kind not in KINDS or kind in self._announced) and answer != before:
+                self._stored[kind] = answer
+                self.log({tags.ANSWERS + kind: asdict(answer)})
+
+    def _print(self, findings: list[Finding], in_bar: bool = False) -> None:
+        "A console's progress bar draws itself again below what is printed `in_bar`."
+        due = [finding for finding in findings if (finding.kind, finding.where) not in self._printed]
+        self._printed |= {(finding.kind, finding.where) for finding in due if finding.level == ERROR}
+        if due:
+            say(
+                "fastai_tbx found:",
+                *(line for finding in due for line in f"  {finding}".splitlines()),
+                below_bar=in_bar,
+            )

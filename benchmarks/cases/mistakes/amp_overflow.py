@@ -9,7 +9,7 @@ from cases.parts import CpuFp16
 @mistake("amp_overflow")
 def loss_too_steep_for_half_precision(path, wrong):
     "The loss is multiplied so far that its gradients overflow float16 at any usual scale."
-    factor = 1e8 if wrong else 1
+    factor = 1e6 if wrong else 1
 
     def loss(out, y):
         return factor * nn.functional.cross_entropy(out, y)

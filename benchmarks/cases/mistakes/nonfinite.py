@@ -13,8 +13,8 @@ def gaps_in_a_column_never_filled(path, wrong):
 
 
 @mistake("nonfinite")
-def root_of_a_rectified_unit(path, wrong):
-    "The square root of a silent unit has an infinite gradient."
+def log_of_a_rectified_unit(path, wrong):
+    "The logarithm of a silent unit is minus infinity."
     model = dense(64, 64, 10)
-    model.insert(3, Apply(lambda x: (x * (x > 0) + (0 if wrong else 1e-3)).sqrt()))
+    model.insert(3, Apply(lambda x: (x + (0 if wrong else 1e-3)).log()))
     return classifier(path, digits(), model, bs=32), cycle(4, 3e-3)

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from cases.kit import Recurrent, classifier, cycle, dense, digits, mistake, waves
+from cases.kit import Recurrent, classifier, cycle, dense, digits, mistake
 
 
 def enlarged(model, gain):
@@ -22,5 +22,5 @@ def huge_weights_into_tanh(path, wrong):
 @mistake("saturated")
 def huge_weights_in_an_rnn(path, wrong):
     "A plain RNN's weights start 15 times too large."
-    model = enlarged(Recurrent(4, cell=nn.RNN), 15 if wrong else 1)
-    return classifier(path, waves(), model), cycle(5, 1e-2)
+    model = enlarged(Recurrent(10, n_in=8, cell=nn.RNN), 15 if wrong else 1)
+    return classifier(path, digits().inputs(lambda x: x.view(-1, 8, 8)), model), cycle(5, 1e-2)
