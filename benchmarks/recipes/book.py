@@ -144,11 +144,13 @@ def book_multi_label(path):
 def book_centre_point(path):
     """Regression of the point at which an object lies, through a sigmoid range. One whole kind of object is held out.
     Source: fastai/fastbook2e, multicat.ipynb"""
-    pixels, labels = garment_bytes(480, (0, 2, 4))
+    pixels, labels = garment_bytes(620, (0, 2, 4, 6))
     corners = torch.randint(19, (len(pixels), 2))
     placed = torch.stack([F.pad(one, (x, 18 - x, y, 18 - y)) for one, (x, y) in zip(pixels, corners.tolist())])
-    held_out = FuncSplitter(lambda i: labels[i] == 2)
-    dls = photo_dls(path, as_photos(placed), corners + 7.0, PointBlock, held_out, batch_tfms=aug_transforms(size=32))
+    held_out = FuncSplitter(lambda i: labels[i] == 3)
+    dls = photo_dls(
+        path, as_photos(placed), corners + 7.0, PointBlock, held_out, 20, batch_tfms=aug_transforms(size=32)
+    )
     return vision_learner(dls, short_resnet, y_range=(-1, 1), path=path), fine_tune(5, 1e-2)
 
 
@@ -313,4 +315,4 @@ def book_own_momentum(path):
     momentum = partial(Optimizer, cbs=[gather_velocity, follow_velocity], mom=0.9)
     dls = imagenette_dls(path)
     learn = vision_learner(dls, short_resnet, pretrained=False, opt_func=momentum, metrics=accuracy, path=path)
-    return learn, cycle(5, 0.03)
+    return learn, cycle(5, 0.01)

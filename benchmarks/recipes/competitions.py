@@ -106,7 +106,7 @@ def kaggle_popularity_fold(path):
     def fit(learn, cbs):
         best = SaveModelCallback("score_rmse", comp=np.less)
         stop = EarlyStoppingCallback("score_rmse", comp=np.less, min_delta=0.1, patience=5)
-        learn.fit_one_cycle(7, 1e-3, cbs=[best, stop, *cbs])
+        learn.fit_one_cycle(6, 1e-3, cbs=[best, stop, *cbs])
 
     return Learner(dls, model, BCEWithLogitsLossFlat(), metrics=score_rmse, path=path), fit
 

@@ -1,6 +1,7 @@
 "Recipes from fastai's courses and from Walk with fastai."
 
 from functools import partial
+from operator import getitem
 
 import numpy as np
 import pandas as pd
@@ -36,6 +37,7 @@ from fastai.vision.all import (
     Normalize,
     NormType,
     OptimWrapper,
+    PILImageBW,
     RandomSplitter,
     TfmdDL,
     TransformBlock,
@@ -70,7 +72,7 @@ TORCH_CYCLE = {"pct_start": 0.3, "div_final": 2.5e5}  # the shape of torch's One
 def course_titanic(path):
     """A small table with gaps, two layers of ten units, and sixteen epochs at a high, constant rate.
     Source: fastai/course22, 06-why-you-should-use-a-framework.ipynb"""
-    df = customers(891, strength=1.2, bias=-0.7)
+    df = customers(1300, strength=1.5, bias=-0.7)
     df.loc[np.random.rand(len(df)) < 0.2, "bill"] = np.nan
     dls = table_dls(path, df, "left", valid=list(RandomSplitter()(df)[1]), y_block=CategoryBlock())
     return tabular_learner(dls, [10, 10], metrics=accuracy, path=path), steady(16, 0.03)
@@ -91,16 +93,16 @@ def course_store_sales(path):
     """Log sales from embeddings of shop and date, with a range that starts at zero and the last weeks held out. A
     cycle with strong weight decay is followed by two gentler ones.
     Source: fastai/course-v3, nbs/dl1/lesson6-rossmann.ipynb"""
-    day, shop = np.divmod(np.arange(240 * 20), 20)
+    day, shop = np.divmod(np.arange(160 * 20), 20)
     offer, distance = np.random.rand(len(day)) < 0.4, np.random.lognormal(7, 1, 20)[shop]
     level = 8.6 + 0.35 * np.random.randn(20)[shop] + 0.15 * np.cos(day % 7) + 0.3 * offer
     df = pd.DataFrame({"shop": shop, "weekday": day % 7, "offer": offer}).astype(str)
     df["distance"], df["log_sales"] = distance, level + 0.1 * np.random.randn(len(day))
-    dls = table_dls(path, df, "log_sales", valid=list(df.index[day >= 220]))
+    dls = table_dls(path, df, "log_sales", valid=list(df.index[day >= 145]), bs=128)
     config = tabular_config(ps=[0.001, 0.01], embed_p=0.04)
     y_range = 0, df.log_sales.max() + np.log(1.2)
     learn = tabular_learner(dls, [200, 100], config=config, y_range=y_range, metrics=exp_rmspe, path=path)
-    return learn, in_turn(cycle(5, 5e-3, wd=0.2), cycle(5, 3e-4), cycle(5, 3e-4))
+    return learn, in_turn(cycle(6, 1e-2, wd=0.2), cycle(5, 3e-4), cycle(5, 3e-4))
 
 
 class PerceptualLoss(nn.Module):
@@ -130,10 +132,10 @@ def course_super_resolution(path):
     """A U-Net with weight norm sharpens blurred pictures under a perceptual loss, whose parts are the metrics. Each
     cycle spends nine tenths of its time warming up.
     Source: fastai/course-v3, nbs/dl1/lesson7-superres.ipynb"""
-    pixels = garment_bytes(270)[0].float()
+    pixels = garment_bytes(230)[0].float()
     sharp, blurred = as_photos(pixels, 16), as_photos(F.avg_pool2d(pixels, 2), 16)
     tfms = [*aug_transforms(max_zoom=2.0), Normalize.from_stats(*imagenet_stats, cuda=False)]
-    dls = photo_dls(path, blurred, sharp, ImageBlock, bs=6, batch_tfms=tfms)
+    dls = photo_dls(path, blurred, sharp, ImageBlock, bs=4, batch_tfms=tfms)
     learn = unet_learner(
         dls,
         short_resnet,
@@ -145,28 +147,28 @@ def course_super_resolution(path):
         norm_type=NormType.Weight,
         path=path,
     )
-    return learn, staged(cycle(2, slice(1e-2), pct_start=0.9), cycle(5, slice(1e-5, 1e-3), pct_start=0.9))
+    return learn, staged(cycle(1, slice(1e-2), pct_start=0.9), cycle(5, slice(1e-5, 1e-3), pct_start=0.9))
 
 
 @sound
 def course_wgan(path):
     """A Wasserstein GAN with clipped weights and Adam without momentum. As in the lesson, nothing is held out.
     Source: fastai/course-v3, nbs/dl1/lesson7-wgan.ipynb"""
-    images, _ = photos(640, (0, 1, 9), 16)
+    images, _ = photos(480, (0, 1, 9), 16)
     block = DataBlock(
-        (TransformBlock, ImageBlock),
+        (TransformBlock, ImageBlock(PILImageBW)),
         get_x=generate_noise,
-        get_y=lambda i: images[i],
+        get_y=lambda i: images[i, ..., 0],
         splitter=IndexSplitter([]),
-        batch_tfms=Normalize.from_stats([0.5] * 3, [0.5] * 3, cuda=False),
+        batch_tfms=Normalize.from_stats([0.5], [0.5], cuda=False),
     )
-    dls = block.dataloaders(list(range(len(images))), path=path, bs=16, **ON_CPU)
-    generator = basic_generator(16, 3, n_features=16, n_extra_layers=1)
-    critic = basic_critic(16, 3, n_features=16, n_extra_layers=1)
+    dls = block.dataloaders(list(range(len(images))), path=path, bs=8, **ON_CPU)
+    generator = basic_generator(16, 1, n_features=16, n_extra_layers=1)
+    critic = basic_critic(16, 1, n_features=16, n_extra_layers=1)
     adam = torch_optimizer(torch.optim.Adam, betas=(0.0, 0.99))
     learn = GANLearner.wgan(dls, generator, critic, opt_func=adam, path=path)
     learn.recorder.train_metrics, learn.recorder.valid_metrics = True, False
-    return learn, steady(10, 2e-3, wd=0.0)
+    return learn, steady(10, 3e-3, wd=0.0)
 
 
 class Variational(nn.Module):
@@ -210,7 +212,7 @@ def course_vae(path):
         metrics=[divergence, reconstruction],
         path=path,
     )
-    return learn, cycle(20, 3e-2, **TORCH_CYCLE)
+    return learn, cycle(14, 3e-2, **TORCH_CYCLE)
 
 
 class TimedBlock(nn.Module):
@@ -263,7 +265,7 @@ def course_diffusion(path):
     dls = from_torch(*(DataLoader(part, 32, part is train, collate_fn=add_noise) for part in (train, valid)))
     dls.n_inp = 2
     adamw = torch_optimizer(torch.optim.AdamW, eps=1e-5)
-    return Learner(dls, Denoiser(), nn.MSELoss(), opt_func=adamw, path=path), cycle(6, 1e-2, **TORCH_CYCLE)
+    return Learner(dls, Denoiser(), nn.MSELoss(), opt_func=adamw, path=path), cycle(5, 1e-2, **TORCH_CYCLE)
 
 
 class ThreeHeads(nn.Module):
@@ -303,7 +305,7 @@ def course_three_targets(path):
     block = DataBlock(
         (ImageBlock, CategoryBlock, CategoryBlock, CategoryBlock),
         n_inp=1,
-        getters=[column.__getitem__ for column in (images, kinds.tolist(), turned.tolist(), inverted.tolist())],
+        getters=[partial(getitem, column) for column in (images, kinds.tolist(), turned.tolist(), inverted.tolist())],
         splitter=RandomSplitter(0.32),
         batch_tfms=[*aug_transforms(do_flip=False), Normalize.from_stats(*imagenet_stats, cuda=False)],
     )

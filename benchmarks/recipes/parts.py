@@ -89,8 +89,8 @@ model_meta[short_resnet] = {"cut": -2, "split": _early_late_and_head, "stats": i
 
 
 def narrow_xresnet(n_out, **kwargs):
-    "fastai's XResNet with a slim stem and two stages of one block."
-    return XResNet(ResBlock, 1, [1, 1], n_out=n_out, stem_szs=(16, 16, 64), widen=0.5, **kwargs)
+    "fastai's XResNet with a slim stem, an eighth of the width, and one block in each stage."
+    return XResNet(ResBlock, 1, [1, 1, 1, 1], n_out=n_out, stem_szs=(16, 16, 64), widen=0.125, **kwargs)
 
 
 def staged(first, second):

@@ -193,7 +193,7 @@ def tutorial_gpt2(path):
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     old = letter_ids()[:100_000].unfold(0, 33, 33)
     pretrain(model, old[:, :-1], old[:, 1:], 1, loss=lambda out, y: F.cross_entropy(out.logits.transpose(1, 2), y))
-    dls = stream_dls(letter_ids()[100_000:], 32, 32)
+    dls = stream_dls(letter_ids()[100_000:130_000], 32, 32)
     learn = Learner(dls, model, CrossEntropyLossFlat(), cbs=KeepLogits, metrics=Perplexity(), path=path)
     return learn, cycle(5, 1e-3)
 
@@ -202,8 +202,8 @@ def tutorial_gpt2(path):
 def tutorial_medical_frozen(path):
     """Two classes of unequal size and a whole pretrained ResNet, of which only the head and the norms are trained.
     Source: fastai/fastai2, nbs/61_tutorial.medical_imaging.ipynb"""
-    images, names = photos(350, (0, 2, 9), 48)
+    images, names = photos(350, (0, 2, 9), 36)
     findings = ["finding" if name == "boot" else "clear" for name in names]
     held_out = IndexSplitter(range(200, 350))
-    dls = photo_dls(path, images, findings, splitter=held_out, bs=10, batch_tfms=aug_transforms(size=48))
+    dls = photo_dls(path, images, findings, splitter=held_out, bs=10, batch_tfms=aug_transforms())
     return vision_learner(dls, "resnet18.a1_in1k", metrics=accuracy, path=path), cycle(5, 1e-3)
