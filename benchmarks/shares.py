@@ -14,11 +14,12 @@ from fastai.vision.all import resnet18
 from torch import nn
 
 from fastai_tbx._reading.reading import Reading
-from fastai_tbx.all import ItemLosses, TensorBoardCallback
+from fastai_tbx.all import Doctor, ItemLosses, TensorBoardCallback
 from fastai_tbx.probes._measure.data import DataMeasures
+from fastai_tbx.probes._measure.settings import LearnerSettings
 from fastai_tbx.probes._measure.setup import SetupMeasures
 
-PARTS = {"the checks": (SetupMeasures, DataMeasures, Reading), "`ItemLosses`": (ItemLosses,)}
+PARTS = {"the checks": (SetupMeasures, DataMeasures, LearnerSettings, Doctor, Reading), "`ItemLosses`": (ItemLosses,)}
 
 
 def large_images():

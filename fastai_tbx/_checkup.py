@@ -65,13 +65,16 @@ _UNCHECKED = "So checkup has checked nothing. A fit runs the same checks."
 class _Rehearsal(Probe):
     "Lets the first training batches through the model, and no step through the optimizer."
 
-    def __init__(self, autocast: _Autocast) -> None:
+    def __init__(self, autocast: _Autocast, doctor: Doctor) -> None:
         super().__init__(strict=True)
         self.autocast_before = autocast
+        self.users_probes = [probe for probe in doctor._assistants([]) if is_own(probe)]
 
     def watch(self) -> None:
         if not self.this_fit.training or self.this_fit.index >= _FORWARDS:
             self.learn.pred = None
+            for probe in self.users_probes:  # which count on a prediction in every batch
+                probe.run = False
             raise core.CancelBatchException
 
     def before_step(self) -> None:
@@ -79,6 +82,8 @@ class _Rehearsal(Probe):
 
     def after_batch(self) -> None:
         self.autocast_before.restore()
+        for probe in self.users_probes:
+            probe.run = True
 
 
 def _prepare(learn: Learner, twin: Twin, callbacks: list[Any]) -> Learner:
@@ -106,7 +111,8 @@ def _raised_by(callbacks: list[Any], error: Exception) -> list[str]:
 def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
     "Leave the findings with `doctor`, and return the warnings."
     folder, autocast = Folder(f"memory://checkup/{os.urandom(8).hex()}"), _Autocast(learn)
-    ours = [TensorBoardCallback(folder.log_dir, False, False, probes=[doctor], strict=strict), _Rehearsal(autocast)]
+    board = TensorBoardCallback(folder.log_dir, False, False, probes=[doctor], strict=strict)
+    ours = [board, _Rehearsal(autocast, doctor)]
     theirs = [cb for cb in learn.cbs if not isinstance(cb, LoopCallback)]
     with ExitStack() as stack:
         stack.callback(autocast.restore)

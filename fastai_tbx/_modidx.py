@@ -451,6 +451,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastai_tbx/_loop/run_state.py'),
                                             'fastai_tbx._loop.run_state.RunState.mark': ( 'loop/run_state.html#runstate.mark',
                                                                                           'fastai_tbx/_loop/run_state.py'),
+                                            'fastai_tbx._loop.run_state.RunState.save': ( 'loop/run_state.html#runstate.save',
+                                                                                          'fastai_tbx/_loop/run_state.py'),
                                             'fastai_tbx._loop.run_state.RunState.write': ( 'loop/run_state.html#runstate.write',
                                                                                            'fastai_tbx/_loop/run_state.py'),
                                             'fastai_tbx._loop.run_state.RunState.writer': ( 'loop/run_state.html#runstate.writer',

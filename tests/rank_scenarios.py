@@ -30,6 +30,7 @@ from fastai_tbx import _sharding
 from fastai_tbx.all import (
     ClassificationCharts,
     DistributedTestDL,
+    Doctor,
     NonFiniteWatch,
     Probe,
     StepInspector,
@@ -355,6 +356,21 @@ def items_and_checks(rank, folder):
     labels = [int(learn.dls[split == "valid"].dataset[index][1]) for split, index in zip(table.split, table["index"])]
     assert table.target.tolist() == labels and (table.split == "valid").sum() == 11 and len(table) == 43
     assert rank or (cb.doctor.findings[0].kind == "output_mismatch" and "batch_mixing" in cb.doctor.findings.lacking)
+
+
+def the_doctor_stops_every_rank(rank, folder):
+    "One batch after the error, and not at all if a rank lacks `stop=True`."
+
+    def fit(name, stop):
+        learn, cb = digits(lambda: nn.Sequential(nn.Linear(64, 10), nn.Softmax(1)), n=112), board(folder / name)
+        with context(learn), warnings.catch_warnings(record=True, action="always") as caught:
+            learn.fit(2, cbs=[cb, Doctor(stop=stop)])
+        return cb.step, [str(warning.message) for warning in caught if "fastai_tbx" in warning.filename]
+
+    assert fit("all", stop=True) == (2, [])
+    assert rank or read_run(folder / "all").fits.ending[0].startswith("Doctor stopped the fit at step 2")
+    steps, said = fit("one", stop=not rank)
+    assert steps == 2 * 96 // 8 // dist.get_world_size() and (rank or "not every rank" in said[0])
 
 
 def sharded_weights(rank, folder):

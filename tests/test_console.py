@@ -33,7 +33,7 @@ def test_no_other_module_prints_or_warns():
 
 
 def test_no_check_suppresses_every_exception():
-    for path in [*PACKAGE.glob("probes/_measure/*.py"), *PACKAGE.glob("_rules/*.py"), *PACKAGE.glob("_twin/*.py")]:
+    for path in [*PACKAGE.glob("probes/_measure/*.py"), *PACKAGE.glob("checks/*.py"), *PACKAGE.glob("_twin/*.py")]:
         assert "suppress(Exception)" not in calls(path), path
 
 

@@ -12,12 +12,16 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 from zoo import ZOO
 
-from fastai_tbx._rules.data import loader_bound
-from fastai_tbx._rules.examine import RULES, examine
-from fastai_tbx._rules.signals import Series, Signals
+from fastai_tbx._examination import answers_on, verdict
+from fastai_tbx._verdict.record import Curve, Record
 from fastai_tbx.all import Doctor, Finding, ParameterStats, diagnose
+from fastai_tbx.checks._catalogue import KINDS, with_built_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:NaN or Inf")
+
+
+def examine(record):
+    return verdict(answers_on(record, with_built_in(), lambda check, error: throw(error)()))
 
 
 def deep(act, depth):
@@ -69,10 +73,10 @@ def test_a_planted_fault_is_named_first_during_the_fit_and_after(kind, run, caps
 
 def test_a_long_wait_for_data():
     def fit(share, seconds):
-        return Signals({"speed/data_wait": Series(np.arange(1, 6), np.full(5, share))}, seconds)
+        return examine(Record({"speed/data_wait": Curve(np.arange(1, 6), np.full(5, share))}, seconds=seconds))
 
-    assert "num_workers" in loader_bound(fit(0.9, 60)).advice
-    assert not loader_bound(fit(0.9, 5)) and not loader_bound(fit(0.3, 60))
+    assert "num_workers" in fit(0.9, 60)[0].advice and fit(0.9, 5) == fit(0.3, 60) == []
+    assert "under 20 seconds" in fit(0.9, 5).reasons["loader_bound"] and "loader_bound" in fit(0.3, 60).checked
 
 
 @pytest.mark.parametrize(
@@ -115,13 +119,14 @@ TAGS += [
 
 
 @given(st.integers(0, 2**32 - 1), st.lists(st.floats(width=32), min_size=1, max_size=4))
-def test_the_rules_take_any_numbers(seed, values):
+def test_the_checks_take_any_numbers(seed, values):
     rng = np.random.default_rng(seed)
     lengths = {tag: rng.choice([1, 3, 30]) for tag in TAGS if rng.random() < 0.9}
-    series = {tag: Series(np.arange(1, n + 1), rng.choice(values, n)) for tag, n in lengths.items()}
-    findings = examine(Signals(series, 99))
-    kinds = [finding.kind for finding in findings] + findings.lacking
-    assert len(set(kinds)) == len(kinds) and set(kinds) <= {rule.__name__ for rule in RULES}
+    series = {tag: Curve(np.arange(1, n + 1), rng.choice(values, n)) for tag, n in lengths.items()}
+    findings = examine(Record(series, seconds=99))
+    assert sorted(findings.checked + findings.lacking + findings.inapplicable) == sorted(KINDS)
+    assert {finding.kind for finding in findings} <= set(findings.checked)
+    assert set(findings.reasons) == {*findings.lacking, *findings.inapplicable}
 
 
 def test_a_finding_displays_names_as_text():
@@ -180,7 +185,7 @@ def test_a_loss_without_a_lower_bound(run):
 
 
 def curves(**series):
-    return Signals({tag: Series(np.linspace(1, 120, len(v)).astype(int), np.array(v)) for tag, v in series.items()})
+    return Record({tag: Curve(np.linspace(1, 120, len(v)).astype(int), np.array(v)) for tag, v in series.items()})
 
 
 def test_a_validation_loss_that_explodes_while_training_improves():

@@ -27,6 +27,7 @@ ON_ANY = [
     "a_monitor_on_the_train_set",
     "a_nan_on_another_rank",
     "items_and_checks",
+    "the_doctor_stops_every_rank",
 ]
 ON_TWO = ["data_that_differs_in_one_place", "accelerates_wrappers", "callbacks_on_one_rank", "sharded_weights"]
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}

@@ -231,6 +231,7 @@ class Fit:
                 self._write()
             finally:
                 run.step = step
+            run.save()
 
     @contextmanager
     def _around_fit(self) -> Iterator[None]:

@@ -49,12 +49,14 @@ def open_writer(folder: Folder) -> SyncWriter:
 _MARKS, _FORMAT = "fastai_tbx.json", 3
 
 
-def _read_marks(destination: Destination) -> tuple[list[int], dict[str, float]]:
+def _read_marks(destination: Destination) -> tuple[list[int], dict[str, float], int]:
+    "The marks, the memo, and the step at which the last fit ended."
     try:
         saved = json.loads(destination.get(_MARKS))
-        return [int(step) for step in saved["marks"]], {key: float(value) for key, value in saved["memo"].items()}
+        memo = {key: float(value) for key, value in saved["memo"].items()}
+        return [int(step) for step in saved["marks"]], memo, int(saved.get("step", 0))
     except (ValueError, TypeError, KeyError, AttributeError):
-        return [], {}
+        return [], {}, 0
 
 # %% ../../nbs/loop/run_state.ipynb #61a61e8c
 class RunState:
@@ -96,9 +98,9 @@ class RunState:
         self.caught_up = True
         if self.folder is not None:
             destination = destination_of(self.folder)
-            marks, memo = _read_marks(destination)
+            marks, memo, ended = _read_marks(destination)
             self.marks, self.memo = marks or self.marks, memo or self.memo
-            self.step = max(self.step, destination.last_step(), *self.marks)
+            self.step = max(self.step, destination.last_step(), ended, *self.marks)
 
     def begin(self, start_epoch: int, epoch_length: int) -> None:
         "Find the step after which this fit starts. An unusable folder raises here, but only in the first fit."
@@ -126,8 +128,12 @@ class RunState:
         "Note that the training of `epoch` has ended."
         self.marks += [self.marks[-1]] * (epoch + 1 - len(self.marks))  # epochs that a callback skipped
         self.marks[epoch + 1 :] = [self.step]
+        self.save()
+
+    def save(self) -> None:
+        "A batch that was cut short has no loss in the event files, but the next fit must not use its step again."
         if self.opened:
-            saved = {"format": _FORMAT, "marks": self.marks, "memo": self.memo}
+            saved = {"format": _FORMAT, "marks": self.marks, "memo": self.memo, "step": self.step}
             self.opened._events.put(_MARKS, json.dumps(saved, default=float).encode())
 
     def log(self, values: Mapping[str, Any], summaries: Iterable[Summary.Value] = ()) -> None:

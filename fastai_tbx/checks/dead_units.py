@@ -53,15 +53,16 @@ class DeadUnits(Check):
             f"{share:.0%} of the units of {names[0]} never fire. {message}",
             advice,
             step=worst.since(worst.values > self.MOST),
-            level=WARNING if is_bottleneck and self._is_weak(fit) else NOTE,
+            level=WARNING if is_bottleneck and self._is_weak(fit, worst) else NOTE,
         )
 
-    def _is_weak(self, fit: Record) -> bool:
+    def _is_weak(self, fit: Record, worst: Curve) -> bool:
         if fit.adversarial:  # its losses cannot show harm, and a WGAN's clipped critic silences units by design
             return False
         if skill := fit.optional(Skill, "train"):
             return skill.gain < self.WEAK
-        return fit.curve(tags.RAW_LOSS).late() > (1 - self.WEAK) * fit.untrained_loss
+        # A loss may fall from a high start to a constant's, which is all that a wholly silent layer allows.
+        return worst.values[-1] == 1 or fit.curve(tags.RAW_LOSS).late() > (1 - self.WEAK) * fit.untrained_loss
 
     def _history(self, fit: Record, worst: Curve) -> tuple[str, str]:
         "How they came to die, and the advice that follows from that."

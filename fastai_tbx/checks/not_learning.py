@@ -52,6 +52,11 @@ class NotLearning(Check):
             message += f" Every item is predicted as {skill.favourite}."
         if train and train.gain > self.MEMORISED:
             message += " What the model has learned holds for its training items only."
+            earlier = fit.history(Skill, "valid")
+            best = max(earlier, key=lambda step: earlier[step].gain, default=None)
+            if best and earlier[best].gain > Skill.USEFUL and earlier[best].is_related:
+                message += f" At step {best} it was {earlier[best].gain:.0%} better than a constant."
+                advice = "Go back to the weights of that step, or add data, augmentation, dropout or wd."
         elif sentence := boldest_step(fit):
             message, advice = f"{message} {sentence}", f"Lower the learning rate (lr_find). {advice}"
         return self.found(split, message, advice)

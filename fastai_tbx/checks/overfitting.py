@@ -26,7 +26,8 @@ class Overfitting(Check):
     """The model learns its training set by heart.
 
     Over three or more epochs the validation loss rose from its best, steadily or for good, while the training loss
-    fell. If the accuracy has not suffered, it is a note. A loop of one-epoch fits is too short for it.
+    fell. If the accuracy has not suffered, and the loss still beats a constant's, it is a note.
+    A loop of one-epoch fits is too short for it.
     """
 
     probes, lasting = [DATA_MEASURES], True
@@ -71,7 +72,7 @@ class Overfitting(Check):
             message += f" The accuracy went from {then.accuracy:.1%} to {now.accuracy:.1%}."
             error = math.sqrt(then.accuracy * (1 - then.accuracy) / then.items)
             is_mild = rise[-1] < (1 + self.MILD) * rise[0]
-            is_harmless |= now.accuracy > then.accuracy + (-error if is_mild else error)
+            is_harmless |= now.gain > 0 and now.accuracy > then.accuracy + (-error if is_mild else error)
         level = NOTE if is_harmless else WARNING
         return self.found(fit.tag(tags.VALID_LOSS), message, self._advice(fit), step=step, level=level)
 

@@ -8,7 +8,7 @@ __all__ = ['Unshuffled']
 # %% ../../nbs/checks/unshuffled.ipynb #b69179d4
 from .._events import tags
 from .._events.evidence import DATA_MEASURES, Targets
-from .._verdict.findings import Finding
+from .._verdict.findings import NOTE, WARNING, Finding
 from .._verdict.record import Record
 from ..check import Check
 
@@ -16,7 +16,8 @@ from ..check import Check
 class Unshuffled(Check):
     """The training items come sorted by target.
 
-    A class nearly always equals the one 8 items before, or nearly all changes in value go one way.
+    A class nearly always equals the one 8 items before, or nearly all changes in value go one way. If the model has
+    solved its task all the same, it is a note.
     """
 
     probes, before_training = [DATA_MEASURES], True
@@ -25,6 +26,7 @@ class Unshuffled(Check):
 
     RUNS = 0.7  # beyond chance, from 0 to 1; a sampler that takes a few items of each class stays below it
     ONE_WAY = 0.98  # of the changes; a trend with any noise stays below it
+    SOLVED = 0.9  # of a constant's loss is saved; then the order did no harm
 
     def judge(self, fit: Record) -> Finding | None:
         targets = fit.fact(Targets)
@@ -43,4 +45,5 @@ class Unshuffled(Check):
             )
         else:
             advice = "Pass shuffle=True to the training loader, or shuffle the items."
-        return self.found("training loader", message, advice)
+        is_harmless = fit.skill is not None and fit.skill.gain > self.SOLVED
+        return self.found("training loader", message, advice, level=NOTE if is_harmless else WARNING)

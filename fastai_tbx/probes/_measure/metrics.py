@@ -77,12 +77,14 @@ def _can_try(metric: Any, whole_rows: bool) -> bool:
     return all(part.stays_inside for part in parts) and not needs_device and (whole_rows or not _is_own(metric))
 
 
-def _blind_score(view: Learner, metric: Any, head: Head, right: Any, misplaced: Any, yb: Any) -> float | None:
-    "The score that `metric` gives the `right` predictions, if it does not reward them."
+def _blind_score(view: Learner, metric: Any, head: Head, preds: tuple[Any, ...], yb: Any) -> float | None:
+    "The score that `metric` gives the right predictions, if it does not reward them."
+    right, misplaced, real = preds
     best, worst = (_score(view, metric, answers, yb) for answers in (right, misplaced))
     if _is_own(metric):  # which may watch the outputs alone, or their bias
-        of_others = _score(view, metric, right, map_tensors(torch.zeros_like, yb))
-        if _same(best, of_others) or (head.task == VALUES and round(best, 5) in (0, 1)):
+        others = map_tensors(torch.zeros_like, yb)
+        pairs = ((_score(view, metric, pred, yb), _score(view, metric, pred, others)) for pred in (right, real))
+        if all(_same(*pair) for pair in pairs) or (head.task == VALUES and round(best, 5) in (0, 1)):
             worst = math.inf
     is_blind = _same(best, worst) or (head.task != VALUES and _function(metric) in _ACCURACIES and best < 0.5)
     return best if is_blind else None
@@ -100,7 +102,8 @@ def metrics_fact(learn: Learner, head: Head) -> tuple[Metrics | None, bool]:
     perfect = None if (target := pick(yb, head.target)) is None else _perfect(head, output, target)
     if perfect is None or perfect.equal(perfect.roll(1, 0)) or len(tensors(learn.pred)) > 1:
         return None, False
-    right, misplaced = (map_tensors(lambda _, x=x: x, learn.pred) for x in (perfect, perfect.roll(1, 0)))  # type: ignore[misc]
+    answers = perfect, perfect.roll(1, 0), output.float()
+    preds = tuple(map_tensors(lambda _, x=x: x, learn.pred) for x in answers)  # type: ignore[misc]
     judged = [metric for metric in learn.metrics if not isinstance(metric, AvgLoss | ValueMetric | LossMetric)]
     tried, blind = [metric for metric in judged if _can_try(metric, window.has_whole_rows)], dict[str, float]()
     passed_over = len(tried) < len(judged)
@@ -110,7 +113,7 @@ def metrics_fact(learn: Learner, head: Head) -> tuple[Metrics | None, bool]:
             for metric in tried:
                 declines = _DECLINES + _NEEDS_ALL if isinstance(metric, AccumMetric) else _DECLINES
                 try:
-                    score = _blind_score(twin.learn, twin.copier.instance(metric), head, right, misplaced, yb)
+                    score = _blind_score(twin.learn, twin.copier.instance(metric), head, preds, yb)
                 except declines:
                     score, passed_over = None, True
                 blind |= {} if score is None else {metric.name: score}

@@ -1,8 +1,8 @@
 """A quick part of the study, and the promises that the checks and `checkup` must keep."""
 
-import cases.first
-import cases.second
-import cases.third  # noqa: F401
+from pathlib import Path
+
+import cases.mistakes
 import pytest
 import torch
 from cases.kit import CASES
@@ -13,16 +13,17 @@ from helpers import At, Board, assert_untouched_process, board, digits, fingerpr
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.random import default_rng
-from study import findings_of, is_right
+from study import findings_of, is_right, load
 from torch import nn
 from zoo import ZOO
 
-from fastai_tbx._rules.examine import KINDS
 from fastai_tbx.all import Doctor, TensorBoardCallback, checkup, diagnose
+from fastai_tbx.checks._catalogue import with_built_in
 from fastai_tbx.probes._measure import skill, splits, training
 from fastai_tbx.probes._measure.rows import Sketches
 from fastai_tbx.probes._measure.weights import is_initial
 
+load("mistakes", "sound")
 # Cases that need no data beyond scikit-learn's.
 QUICK = """
     logits_into_nll own_rmse_broadcasts softmax_for_several_labels ten_point_ratings_five_point_range
@@ -37,14 +38,20 @@ QUICK = """
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_a_mistake_is_named_first_and_a_sound_fit_hears_nothing(name):
-    kinds, printed = findings_of(name, seed=2)
-    assert is_right(CASES[name], kinds, printed), kinds
+def test_a_mistake_is_named_first_and_a_sound_fit_hears_nothing(name, tmp_path):
+    findings, printed = findings_of(name, 2, tmp_path)
+    assert is_right(CASES[name], findings, printed), findings
 
 
 def test_the_quick_cases_cover_every_kind_that_needs_a_check():
     covered = {kind for name in QUICK for kind in CASES[name].causes}
-    assert {*KINDS[:14], "not_learning", "overregularized"} <= covered
+    assert {check.kind for check in with_built_in() if check.before_training} | {"not_learning"} <= covered
+
+
+def test_every_kind_has_cases_in_a_file_of_its_name_and_each_has_a_twin():
+    filed = {path.stem for path in Path(cases.mistakes.__file__).parent.glob("[a-z]*.py")}
+    assert filed == {check.kind for check in with_built_in()} - {"crashed"}  # a case's fit must end
+    assert all(not CASES[f"{name}.mended"].causes for name, case in CASES.items() if case.causes)
 
 
 def twice_squashed():
