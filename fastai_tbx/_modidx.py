@@ -1751,6 +1751,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'fastai_tbx/probes/_measure/rows.py'),
                                                  'fastai_tbx.probes._measure.rows.Rows.add': ( 'probes/measure/rows.html#rows.add',
                                                                                                'fastai_tbx/probes/_measure/rows.py'),
+                                                 'fastai_tbx.probes._measure.rows.Rows.add_if_alike': ( 'probes/measure/rows.html#rows.add_if_alike',
+                                                                                                        'fastai_tbx/probes/_measure/rows.py'),
                                                  'fastai_tbx.probes._measure.rows.Rows.arrays': ( 'probes/measure/rows.html#rows.arrays',
                                                                                                   'fastai_tbx/probes/_measure/rows.py'),
                                                  'fastai_tbx.probes._measure.rows.Sketches': ( 'probes/measure/rows.html#sketches',

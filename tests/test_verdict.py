@@ -6,11 +6,22 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastai.basics import CrossEntropyLossFlat, MSELossFlat, RocAucBinary, accuracy, error_rate, noop, set_seed
+from fastai.basics import (
+    CrossEntropyLossFlat,
+    DataLoaders,
+    Learner,
+    MSELossFlat,
+    RocAucBinary,
+    accuracy,
+    error_rate,
+    noop,
+    set_seed,
+)
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabular_learner
+from fastai.text.data import LMDataLoader
 from fastai.vision.augment import RandTransform
 from helpers import At, Board, CpuAmp, board, digits, mlp, tensor_learner
 from torch import nn
@@ -65,6 +76,13 @@ def test_a_kind_that_could_not_have_fired_is_not_listed_as_checked(run):
 def test_three_rises_in_four_epochs_are_overfitting(run):
     found = judged(vectors(net(nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), width=512), n=300, noise=2), run, 4, 4e-3)
     assert "overfitting" in found.checked
+
+
+def test_a_language_model_whose_last_batch_is_short_is_still_scored(run):
+    text = torch.randint(1, 4, (4000,), generator=torch.Generator().manual_seed(0)).cumsum(0) % 20
+    dls = DataLoaders(*(LMDataLoader([part], bs=8, seq_len=12, device="cpu") for part in text.split(3000)))
+    learn = Learner(dls, nn.Embedding(20, 20), CrossEntropyLossFlat()).remove_cb(ProgressCallback)
+    assert len({x.shape[1] for x, _ in dls.valid}) == 2 and "not_learning" in judged(learn, run, 2, 0.1).checked
 
 
 class Jitter(RandTransform):

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from cases.kit import cycle, dense, digits, learner, mistake
+from cases.kit import classifier, cycle, dense, digits, learner, mistake
 from cases.parts import CpuFp16
 
 

@@ -126,7 +126,8 @@ class DataMeasures(Probe):
             with unobserved():
                 if scores := head.read(learn.pred, learn.yb):
                     self._classes = self._classes or self._class_names(scores)
-                    self._scores[fit.training].add(len(scores.output) * wanted, _predictions(scores) if wanted else {})
+                    if wanted:
+                        self._scores[fit.training].add_if_alike(len(scores.output), _predictions(scores))
         if first is None:
             return
         stride = self._stride(_TRAINING_TARGETS if fit.training else _VALIDATED)
@@ -134,7 +135,7 @@ class DataMeasures(Probe):
         if learn.iter % stride == 0 or (fit.training and first.targets[True].count < COMPARED):
             with unobserved():
                 if (target := _targets(learn.yb, self._head)) is not None:
-                    first.targets[fit.training].add(len(target), {"target": target})
+                    first.targets[fit.training].add_if_alike(len(target), {"target": target})
         if first.targets[True].count >= self._next_look and self.sampled:
             self._next_look = 4 * first.targets[True].count
             self._check_training(first, complete=False)

@@ -47,6 +47,11 @@ class Rows:
         for name, values in columns.items() if rows else ():
             self.parts[name].append(values if rows == size else values[:rows].clone())
 
+    def add_if_alike(self, size: int, columns: dict[str, Tensor]) -> None:
+        "Leave out a batch of another width than the first, as a language model's last one is."
+        if all(parts[0].shape[1:] == columns[name].shape[1:] for name, parts in self.parts.items() if parts):
+            self.add(size, columns)
+
     def arrays(self) -> dict[str, NDArray[Any]]:
         "Those that every batch had, and in one width."
         whole = {name: parts for name, parts in self.parts.items() if sum(map(len, parts)) == self.count}
