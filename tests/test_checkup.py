@@ -7,7 +7,11 @@ import random
 import shutil
 import sys
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
+import fastai
+import fastcore
 import numpy as np
 import pytest
 import torch
@@ -25,11 +29,12 @@ from fastai.basics import (
 from fastai.callback.mixup import MixUp
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import BnFreeze, GradientAccumulation
-from helpers import CpuAmp, board, digits, fingerprint, mlp
+from helpers import CpuAmp, board, digits, fingerprint, mlp, python
 from torch import nn
 from torch.utils import data
 from zoo import ZOO
 
+from fastai_tbx._observe.kinds import is_users
 from fastai_tbx.all import TrainSetMetrics, checkup, export_graph
 
 X = torch.randn(192, 8, generator=torch.Generator().manual_seed(0))
@@ -350,3 +355,28 @@ def test_a_learner_that_needs_what_was_left_out_gets_a_warning_and_no_error(tmp_
     with pytest.warns(UserWarning, match="perhaps because Prepared .* checked nothing"):
         assert checkup(learn).checked == [] and not list(tmp_path.iterdir())
     learn.fit(1)
+
+
+def test_fastai_may_lie_outside_site_packages(tmp_path):
+    for library in (fastai, fastcore):
+        (tmp_path / library.__name__).symlink_to(library.__path__[0])
+    code = """
+import sys
+sys.path[:0] = sys.argv[1:]
+import fastai, helpers, torch
+from fastai_tbx.all import checkup
+learn = helpers.digits(n=400)
+learn.model.append(torch.nn.Softmax(1))
+print(fastai.__file__.startswith(sys.argv[1]), *[finding.kind for finding in checkup(learn)])
+"""
+    done = python(code, tmp_path, Path(__file__).parent)
+    assert done.stdout.split() == ["True", "output_mismatch"], done.stderr
+
+
+def test_a_library_in_any_folder_is_told_from_the_users_code_beside_it(tmp_path, monkeypatch):
+    files = {"targeted": "targeted/__init__.py", "lone": "lone.py", "beside": "beside.py", "geted": "geted/__init__.py"}
+    (tmp_path / "targeted-1.dist-info").mkdir()
+    (tmp_path / "targeted-1.dist-info/RECORD").write_text("targeted/__init__.py,,\nlone.py,,\n")
+    for name, file in files.items():
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=str(tmp_path / file)))
+    assert [name for name in files if is_users(f"{name}.part")] == ["beside", "geted"]

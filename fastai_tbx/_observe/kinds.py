@@ -9,6 +9,8 @@ __all__ = ['GAN_TRAINER', 'NOISE', 'DISTRIBUTED_DL', 'DISTRIBUTED_TRAINER', 'TAB
 # %% ../../nbs/observe/kinds.ipynb #d679b778
 import sys
 from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any
 
 # %% ../../nbs/observe/kinds.ipynb #28f26c26
@@ -36,10 +38,23 @@ def is_a(value: Any, *classes: str) -> bool:
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, _, name in paths)
 
 
+_LIBRARIES = {"fastai_tbx", "fastai", "fastcore", "fasttransform", "torch", "torchvision"}  # even in a checkout
+
+
+def _is_installed(file: Path) -> bool:
+    "`pip install --target` can put a library in any folder, and leaves a record of its files there."
+    if {"site-packages", "dist-packages"} & set(file.parts):
+        return True
+    root = file.parent.parent if file.stem == "__init__" else file.parent
+    line = f"\n{file.relative_to(root).as_posix()},"
+    return any(line in f"\n{found.read_text('RECORD')}" for found in distributions(path=[str(root)]))
+
+
 @cache
 def is_users(module: str | None) -> bool:
     "Whether the module of this name is the user's own, and not part of an installed library."
     package = str(module).partition(".")[0]
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    is_installed = package == "fastai_tbx" or "site-packages" in path or "dist-packages" in path
-    return package not in sys.stdlib_module_names and not is_installed
+    if package in _LIBRARIES or package in sys.stdlib_module_names:
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None)
+    return not (path and _is_installed(Path(path)))
