@@ -106,10 +106,11 @@ def test_the_quick_way_is_exact_or_says_that_it_is_not(seed, dtype, scale, offse
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_the_quick_way_counts_the_values_on_either_side_of_near_zero(dtype):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_quick_way_counts_the_values_on_either_side_of_near_zero(device, dtype):
     x = torch.full((2, 1), 0.05, dtype=dtype)
     x = torch.cat([x.nextafter(x * 0), x, x.nextafter(x * 2), x * 9], 1) * torch.tensor([[1], [-1]])
-    [found], [expected] = (fetch([Pool(near_zero=True, quick=quick).add(x, 1)]) for quick in (True, False))
+    [found], [expected] = (fetch([Pool(near_zero=True, quick=quick).add(x.to(device), 1)]) for quick in (True, False))
     assert found.near_zero == expected.near_zero in (0.25, 0.5)
 
 

@@ -90,10 +90,11 @@ def on_the_host(x: Tensor, unit_dim: int | None, near_zero: bool, limits: Limits
 # %% ../../nbs/stats/reductions.ipynb #1f018796
 @cache
 def _past_near_zero(dtype: torch.dtype) -> float:
-    "The smallest value of `dtype` that is not near zero."
+    "A divisor that rounds to the smallest value of `dtype` that is not near zero."
     limit = NEAR_ZERO if dtype == torch.float64 else float(np.float32(NEAR_ZERO))
     spacing = torch.finfo(dtype).eps * 2.0 ** math.floor(math.log2(limit))
-    return (math.floor(limit / spacing) + 1) * spacing
+    # CUDA multiplies by the reciprocal, with which a float16 over itself can come to less than 1.
+    return (math.floor(limit / spacing) + 0.75) * spacing
 
 
 def quickly(x: Tensor, unit_dim: int, sample: Tensor) -> Reduced:
