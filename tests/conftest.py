@@ -3,6 +3,7 @@ import sys
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the test processes share the cores
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or its pool's threads come and go during later tests
 
 import matplotlib.pyplot as plt
 import pytest

@@ -1,5 +1,6 @@
 """What each rank does in the distributed tests. `python rank_scenarios.py N FOLDER NAME...` forks N ranks for each."""
 
+import faulthandler
 import io
 import math
 import multiprocessing
@@ -330,14 +331,17 @@ def on_one_gpu(rank, folder):
         results, run = [], folder / f"{name}{half}"
         for cbs in ([], [board(run)] + [Report()] * (rank == 0)):
             learn = on_gpu(ZOO[name](folder)).add_cbs([DistributedTrainer(sync_bn=True), DistributedTestDL()])
+            if dist.get_world_size() == 1:  # accelerate leaves a lone rank's model bare, on which fastai fails
+                learn.distributed_trainer.accelerator.prepare = nn.parallel.DistributedDataParallel
             (learn.to_fp16() if half else learn).fit(2, 1e-3, cbs=cbs)
             results.append(fingerprint(learn)["weights and buffers"])
         assert results[0] == results[1], name
         assert any(isinstance(module, nn.SyncBatchNorm) for module in learn.model.modules())
-        assert len(learn.get_preds()[0]) == 16
         assert rank or (
             Board(run).graph() and Board(run).steps("Sample results") and len(learn.fetch_preds.preds[0]) == 11
         )
+        learn.remove_cb(FetchPredsCallback)  # inside `get_preds` it would wait for the lock that fastai holds there
+        assert len(learn.get_preds()[0]) == 16
 
 
 def items_and_checks(rank, folder):
@@ -385,6 +389,7 @@ def as_rank(scenario, rank, size, port, folder):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     sys.stdout = io.StringIO()
+    faulthandler.dump_traceback_later(DEADLINE - 2)  # shows where a rank hangs
     try:
         dist.init_process_group(os.environ.get("TEST_BACKEND", "gloo"))
         scenario(rank, folder)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fastai.basics import DataLoaders, Learner, OptimWrapper, set_seed
+from fastai.basics import Adam, DataLoaders, Learner, OptimWrapper, set_seed
 from helpers import At, Board, bare, board, digits, fingerprint, on_gpu, tensor_learner, throw
 from torch import nn
 from torchvision.models import resnet18
@@ -96,9 +96,9 @@ def on_noise(model, *shape, n=24, **kwargs):
     return on_gpu(tensor_learner(torch.randn(n, *shape), torch.arange(n) % 2, model, n_valid=4, bs=4, **kwargs))
 
 
-def compiled(model, *shape, **kwargs):
+def compiled(model, *shape, opt_func=Adam, **kwargs):
     torch.compiler.reset()
-    return on_noise(torch.compile(model, **kwargs), *shape)
+    return on_noise(torch.compile(model, **kwargs), *shape, opt_func=opt_func)
 
 
 FUSED_ADAMW = partial(OptimWrapper, opt=partial(torch.optim.AdamW, fused=True))
@@ -106,7 +106,8 @@ SPECIAL = {
     "cudnn_dropout": lambda: on_noise(DropLSTM(), 5, 4),
     "channels_last": lambda: on_noise(resnet18(num_classes=2), 3, 32, 32).to_channelslast(),
     "inductor": lambda: compiled(small(), 6).to_fp16(),
-    "cuda_graphs": lambda: compiled(small(), 6, mode="reduce-overhead"),
+    # fastai's own optimizers keep the gradients' tensors, which the next replay of a graph overwrites.
+    "cuda_graphs": lambda: compiled(small(), 6, opt_func=FUSED_ADAMW, mode="reduce-overhead"),
     "compiled_beside_cudnn_dropout": lambda: compiled(DropLSTM(), 5, 4, backend="eager"),
     "fused_adamw": lambda: on_noise(small(), 6, opt_func=FUSED_ADAMW).to_fp16(),
 }

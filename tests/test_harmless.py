@@ -77,7 +77,8 @@ def process(learn, folder, generators):
         "every generator": list(map(state_of, generators)),
         "attributes": list(map(shallow, [*objects, *learn.cbs, *learn.metrics, *learn.model.modules()])),
         "files in memory": fsspec.filesystem("memory").find("/"),
-        "python": (list(warnings.filters), np.geterr(), threading.active_count()),
+        "warnings": (list(warnings.filters), np.geterr()),
+        "threads": threading.active_count(),
     }
 
 
