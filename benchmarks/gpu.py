@@ -111,7 +111,7 @@ def whole_fits(name, learn):
     return step
 
 
-def every_step(learn, step):
+def every_step(learn, step, with_stock):
     def added(cb, few=FEW):
         return timed(learn, cb, few).step - step
 
@@ -129,7 +129,7 @@ def every_step(learn, step):
     mine = added(ours(trace_model=False, log_preds=False, every=1, probes=[ParameterStats()]))
     print(f"  parameters at every step {mine:+.1f} ms;", beside(mine, "add_histogram", Histograms(), 2))
     mine = added(ActivationStats(with_hist=True, strict=True))
-    peer = beside(mine, "stock's", hook.ActivationStats(with_hist=True), 2)
+    peer = beside(mine, "stock's", hook.ActivationStats(with_hist=True), 2) if with_stock else "stock's is left out"
     print(f"  activations at every step {mine:+.1f} ms; {peer}", flush=True)
 
 
@@ -138,13 +138,14 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    names = parser.parse_args().only
+    parser.add_argument("--no-stock", action="store_true", help="leave out fastai's ActivationStats, which is slow")
+    args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for name in names:
+    for name in args.only:
         set_seed(0)
         learn = WORKLOADS[name]().remove_cb(ProgressCallback)
         learn.logger = noop
-        every_step(learn, whole_fits(name, learn))
+        every_step(learn, whole_fits(name, learn), not args.no_stock)
         del learn
         gc.collect()
         torch.cuda.empty_cache()
