@@ -43,7 +43,7 @@ export: .venv/with-dev
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
-	$(BIN)/python -c "$(KINDS)" > docs/kinds.md
+	page=$$($(BIN)/python -c "$(KINDS)") && printf '%s\n' "$$page" > docs/kinds.md
 
 # Export leaves the modules of deleted notebooks behind, so this starts from a copy with none.
 check-export: .venv/with-dev

@@ -34,7 +34,8 @@ def findings_of(name, seed, folder, with_fit=True):
             learn, fit = CASES[name].build(path, seed)
             if not with_fit:
                 return checkup(learn, strict=True), False
-            fit(learn, [TensorBoardCallback(run, trace_model=False, log_preds=False, strict=True)])
+            everything = CASES[name].group == "recipes"  # on which no probe may fail either
+            fit(learn, [TensorBoardCallback(run, trace_model=everything, log_preds=everything, strict=True)])
         (run / "printed.txt").write_text(printed.getvalue())
     return diagnose(run), "fastai_tbx found" in (run / "printed.txt").read_text()
 
@@ -68,8 +69,8 @@ def main(args, folder):
                 print(f"{name}, seed {seed}: {fault}", flush=True)
     for (group, seed), count in sorted(total.items()):
         missed = wrong[group, seed]
-        score = f"named {count - missed} of {count}" if group == "mistakes" else f"false alarms {missed} in {count}"
-        print(f"{group}, seed {seed}: {score}")
+        score = f"named {count - missed}" if group == "mistakes" else f"false alarms or errors in {missed}"
+        print(f"{group}, seed {seed}: {score} of {count}")
 
 
 if __name__ == "__main__":

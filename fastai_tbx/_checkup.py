@@ -12,6 +12,7 @@ import os
 import threading
 import traceback
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from ._twin.own_loaders import rehearsal_loader
 from ._twin.twin import Twin, twin_of
 from ._verdict.findings import Finding, Findings
 from .callback import TensorBoardCallback
+from .check import Check
 from .probe import Probe
 from .probes.doctor import Doctor
 
@@ -141,7 +143,7 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
     return messages
 
 # %% ../nbs/checkup.ipynb #cf777752
-def checkup(learn: Learner, *, strict: bool = False) -> list[Finding]:
+def checkup(learn: Learner, *, strict: bool = False, checks: Iterable[Check] = ()) -> list[Finding]:
     """What is wrong with the set-up, model and data of `learn`, which is left exactly as it was.
 
     It runs the checks that need no training, with the `ignore` and `checks` of any `Doctor` on the learner.
@@ -150,11 +152,12 @@ def checkup(learn: Learner, *, strict: bool = False) -> list[Finding]:
         learn: A learner, trained or not. An error that a fit of it would raise is raised here too. It is a warning
             if the cause may be one of your callbacks or hooks, which take part only so far.
         strict: Raise a check's errors. Otherwise one is a warning, and leaves its kind unchecked.
+        checks: Your own, in place of that `Doctor`'s. Those that set `before_training` are run.
     """
     if any(map(loaders.is_stream, learn.dls.loaders[:2])):
         raise ValueError("checkup reads items, which could use up this learner's stream. A fit runs the same checks.")
     doctors = [p for cb in learn.cbs for p in (cb, *vars(cb).get("probes", ())) if isinstance(p, Doctor)]
-    doctor = Doctor(ignore=doctors[-1].ignore, checks=doctors[-1]._own) if doctors else Doctor()
+    doctor = Doctor(ignore=doctors[-1].ignore, checks=checks or doctors[-1]._own) if doctors else Doctor(checks=checks)
     every_check, doctor._checks = doctor._checks, [check for check in doctor._checks if check.before_training]
     if has_sharded_weights(learn):
         warn("This model's weights are sharded, so checkup cannot run it, and has checked nothing.")

@@ -15,9 +15,9 @@ import numpy as np
 
 from ._console import told
 from ._events import tags
-from ._events.evidence import Ignored, Skill, Unchecked
+from ._events.evidence import Ignored, Unchecked
 from ._events.facts import Fact, Origin, Restored
-from ._verdict.findings import ERROR, LEVELS, NOTE, Finding, Findings
+from ._verdict.findings import ERROR, LEVELS, NOTE, Finding, Findings, known_level
 from ._verdict.record import Record, Skipped
 from .check import Check
 
@@ -49,7 +49,11 @@ def _findings_of(check: Check, fit: Record) -> Iterable[Finding]:
         if isinstance(finding, Skipped):  # it was returned, and not raised
             raise finding
         if isinstance(finding, Finding):
-            yield replace(finding, kind=check.kind, step=finding.step or fit.first_step)
+            texts: dict[str, Any] = {
+                name: str(getattr(finding, name)) for name in ("where", "message", "advice", "_chart")
+            }
+            step, level = int(finding.step) or fit.first_step, known_level(finding.level)
+            yield replace(finding, kind=check.kind, step=step, level=level, **texts)
         elif finding is not None:
             raise TypeError(f"judge must return self.found(...) or None, not {finding!r}")
 
@@ -88,8 +92,7 @@ def _on_kept_weights(check: Check, fit: Record, step: int, on_error: OnError) ->
         return kept
     if not (whole.finding and whole.is_fault):
         return whole
-    skill = fit.until(step).optional(Skill, "valid")
-    if kept.skipped and skill and skill.is_chance:  # nothing shows that the earlier weights were any better
+    if kept.skipped and whole.finding.step < step:  # it held by then, and nothing shows that it had no effect yet
         return whole
     advice = f"The fit went back to its weights of step {step}, so this is not the model that you have."
     return replace(whole, finding=replace(whole.finding, level=NOTE, advice=advice))
@@ -148,13 +151,11 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
 
 
 def causes_first(kinds: Sequence[str], symptoms: Mapping[str, Iterable[str]]) -> list[str]:
-    "`kinds` in their own order, except that each comes before its `symptoms`."
+    "`kinds` in their own order, except that each comes before its `symptoms`, as far as a circle allows."
     ordered: list[str] = []
 
     def place(kind: str, effects: tuple[str, ...]) -> None:
-        if kind in effects:
-            raise ValueError(f"These kinds explain each other in a circle: {', '.join(effects)}")
-        if kind not in ordered:
+        if kind not in ordered and kind not in effects:
             for cause in kinds:
                 if any(symptom.partition(" in ")[0] == kind for symptom in symptoms.get(cause, ())):
                     place(cause, (*effects, kind))

@@ -133,7 +133,7 @@ class TensorBoardCallback(Member):
         implied += [_Projector(layer)] if projector else []
         implied += default_probes() if probes is None else [HParams()] if hparams else []
         self.probes = [probe for probe in implied if not _has_kind(given, probe)] + given
-        self._given, self._scalars = given, Scalars()
+        self._given, self._scalars, self._beside = given, Scalars(), list[Probe]()
         self.quiet, self._lineage, self._closing = quiet, Lineage(), ClosingLine()
 
     @property
@@ -154,9 +154,13 @@ class TensorBoardCallback(Member):
     def _members(self, beside: list[Any]) -> list[Any]:
         "A probe on the learner takes the place of the default one of its class."
         probes = [p for p in self.probes if p not in beside and (p in self._given or not _has_kind(beside, p))]
-        doctor = next((probe for probe in (*probes, *beside) if isinstance(probe, Doctor)), None)
-        measures = [*doctor._assistants([*probes, *beside]), *_understudies([*probes, *beside])] if doctor else []
-        self._lineage.quiet, self._closing.doctor = self.quiet, doctor
+        displaced: Any = tuple(type(probe) for probe in self.probes if probe not in probes)
+        self._beside = [probe for probe in beside if isinstance(probe, displaced)]
+        doctors, measures = [probe for probe in (*probes, *beside) if isinstance(probe, Doctor)], list[Probe]()
+        for doctor in doctors:
+            measures += doctor._assistants([*probes, *beside, *measures])
+        measures += _understudies([*probes, *beside]) if doctors else []
+        self._lineage.quiet, self._closing.doctor = self.quiet, doctors[-1] if doctors else None
         return [self._lineage, self._scalars, self, *measures, *probes, *([] if self.quiet else [self._closing])]
 
     def _around(self, part: Part) -> AbstractContextManager[Any]:
@@ -168,9 +172,12 @@ class TensorBoardCallback(Member):
         yield
         self._closing.say()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_beside": []}  # which belong to a learner
+
     def __getattr__(self, name: str) -> Any:
-        "A probe by its name, as in `learn.tensor_board.activation_stats`."
+        "A probe by its name, as in `learn.tensor_board.doctor`; or the one that took its place in the latest fit."
         for probe in vars(self).get("probes", ()):
             if probe.name == name:
-                return probe
+                return next((own for own in reversed(self._beside) if isinstance(own, type(probe))), probe)
         return super().__getattr__(name)

@@ -11,7 +11,7 @@ from typing import Any
 
 from fastcore.basics import camel2snake
 
-from ._verdict.findings import LEVELS, WARNING, Finding
+from ._verdict.findings import WARNING, Finding, known_level
 from ._verdict.record import Record, Skipped
 
 # %% ../nbs/check.ipynb #e5058a61
@@ -43,7 +43,7 @@ class Check:
         super().__init_subclass__(**kwargs)
         cls.kind = vars(cls).get("kind") or camel2snake(cls.__name__)
         cls.explains = _several(cls.explains)
-        _check_level(cls.level)
+        known_level(cls.level)
 
     def judge(self, fit: Record) -> Finding | Iterable[Finding] | None:
         "Return `self.found(...)`, or `None` if all is well. It may instead yield several, of which the gravest counts."
@@ -66,7 +66,7 @@ class Check:
         """
         if self.may_be_meant:
             advice += f' If this is meant, pass Doctor(ignore=["{self.kind}"]).'
-        level, symptoms = _check_level(level or self.level), _several(self.explains if explains is None else explains)
+        level, symptoms = known_level(level or self.level), _several(self.explains if explains is None else explains)
         return Finding(self.kind, str(where), int(step), str(message), str(advice), level, symptoms, self.chart)
 
     def unchecked(self, reason: str) -> Exception:
@@ -80,9 +80,3 @@ class Check:
 
 def _several(kinds: Iterable[str]) -> tuple[str, ...]:
     return (kinds,) if isinstance(kinds, str) else tuple(kinds)
-
-
-def _check_level(level: str) -> str:
-    if level not in LEVELS:
-        raise ValueError(f"level must be 'error', 'warning' or 'note', not {level!r}")
-    return level

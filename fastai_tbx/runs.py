@@ -96,7 +96,7 @@ class Run:
         for fit in self._fits():
             latest = {tag: fields for _, tag, fields in fit._facts}
             if FitEnd.tag() in latest:
-                endings.append(FitEnd.load(latest[FitEnd.tag()]))
+                endings.append(FitEnd.load(latest[FitEnd.tag()] | {"first_step": fit._offset + 1}))
             else:
                 status = "running" if FitStart.load(latest.get(FitStart.tag(), {})).records_end else "unknown"
                 endings.append(FitEnd(status, fit._offset + 1, step=fit._offset + fit._steps()))

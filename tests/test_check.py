@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pkgutil
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,12 @@ from helpers import At, Board, board, digits, mlp, python
 from torch import nn
 
 from fastai_tbx._examination import answers_on
-from fastai_tbx.all import Check, Doctor, Probe, Report, TensorBoardCallback, checkup, diagnose, read_run
+from fastai_tbx.all import Check, Doctor, Finding, Probe, Report, TensorBoardCallback, checkup, diagnose, read_run
 from fastai_tbx.checks._catalogue import KINDS, limits, with_built_in
 from fastai_tbx.cli import main
 from fastai_tbx.diagnosis import _examine, _records
 from fastai_tbx.probes._measure.data import DataMeasures
+from fastai_tbx.probes._measure.own import StepCounter
 from fastai_tbx.probes._measure.setup import SetupMeasures
 
 ROOT = Path(__file__).parent.parent
@@ -44,8 +46,9 @@ def kinds(findings):
 
 
 def test_a_users_finding_reaches_the_console_diagnose_the_page_and_the_command(run, capsys):
-    digits().fit(1, cbs=[board(run), Sureness(), doctor := Doctor(checks=[Unsure()])])
+    digits().fit(1, cbs=[cb := board(run), Sureness(), doctor := Doctor(checks=[Unsure()])])
     [finding] = doctor.findings
+    assert cb.doctor is doctor
     assert (finding.kind, finding.where, finding.step, finding.level) == ("unsure", "sureness", 1, "warning")
     assert (finding.message, finding.advice) == ("<b>Unsure</b> of 8.", "Train for longer.")
     assert capsys.readouterr().out.count("unsure (sureness") == 1 and "unsure" in Board(run).texts("diagnosis")[0]
@@ -71,7 +74,10 @@ def test_a_check_whose_evidence_is_missing_is_not_checked_unless_it_names_its_pr
     assert kinds(diagnose(tmp_path / "b")) == ["equipped"] and Board(tmp_path / "c").steps("sureness") == [1, 4]
 
 
-@pytest.mark.parametrize("judge", [lambda self, fit: 1 / 0, lambda self, fit: "bad", lambda self, fit: True])
+@pytest.mark.parametrize(
+    "judge",
+    [lambda self, fit: 1 / 0, lambda self, fit: "bad", lambda self, fit: True, lambda *_: Finding(*"ab", 1, *"cde")],
+)
 def test_one_checks_error_is_one_warning_and_stops_no_other(judge, run):
     checks = [always("Broken", judge=judge), always("Working")]
     with pytest.warns(UserWarning, match="check for broken failed") as caught:
@@ -79,7 +85,7 @@ def test_one_checks_error_is_one_warning_and_stops_no_other(judge, run):
     assert len(caught) == 1 and kinds(doctor.findings) == ["working"] and "nonfinite" in doctor.findings.checked
     with pytest.warns(UserWarning, match="check for broken failed"):
         assert diagnose(run, checks).reasons["broken"].startswith("the check raised")
-    with pytest.raises((ZeroDivisionError, TypeError)):
+    with pytest.raises((ZeroDivisionError, TypeError, ValueError)):
         digits().fit(1, cbs=[board(run), Doctor(checks=checks)])
 
 
@@ -119,6 +125,12 @@ def test_a_cause_comes_first_and_hides_its_symptom_but_a_warning_cannot_hide_an_
     assert kinds(diagnose(run, checks)) == ["cause", "output_mismatch", "other"]
 
 
+def test_kinds_that_explain_each_other_leave_one_finding(run):
+    checks = [always("Egg", explains=["hen", "egg"]), always("Hen", explains=["egg"])]
+    digits().fit(1, cbs=[board(run), Doctor(checks=checks)])
+    assert len(diagnose(run)) == 1
+
+
 def test_a_users_kind_can_be_ignored_and_can_say_why_it_has_no_verdict(run):
     def declines(self, fit):
         raise self.inapplicable("no cats")
@@ -138,6 +150,7 @@ def test_checkup_runs_a_users_check_that_needs_no_training_with_its_probe():
     early = type("Early", (Unsure,), {"probes": [Sureness], "before_training": True})
     found = checkup(digits(n=336, cbs=Doctor(checks=[early(), always("Late")])), strict=True)
     assert kinds(found) == ["early"] and found.reasons["late"] == found.reasons["crashed"] == "it needs a fit"
+    assert kinds(checkup(digits(), checks=[early()], strict=True)) == ["early"]
 
 
 def test_only_the_probes_of_checks_that_are_not_ignored_run():
@@ -145,7 +158,7 @@ def test_only_the_probes_of_checks_that_are_not_ignored_run():
         return {type(probe) for probe in Doctor(ignore=ignored)._assistants([])}
 
     on_data = [check.kind for check in with_built_in() if any("DataMeasures" in name for name in check.probes)]
-    assert assistants() - assistants(*on_data) == {DataMeasures} and SetupMeasures not in assistants(*KINDS)
+    assert assistants() - assistants(*on_data) == {DataMeasures, StepCounter} and SetupMeasures not in assistants(*KINDS)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +169,6 @@ def test_only_the_probes_of_checks_that_are_not_ignored_run():
         (lambda: [Check()], TypeError, "needs a method judge"),
         (lambda: [always("Overfitting")], ValueError, "already"),
         (lambda: [always("A", explains=["overfiting"])], ValueError, "nearest are 'overfitting'"),
-        (lambda: [always("A", explains=["b"]), always("B", explains=["a"])], ValueError, "circle"),
         (lambda: [always("A", level="fatal")], ValueError, "level must be"),
         (lambda: [always("A", probes=[Sureness()])], TypeError, "classes of Probe"),
     ],
@@ -169,6 +181,7 @@ def test_a_bad_check_is_refused_at_once(checks, error, words):
 @pytest.mark.parametrize("check", with_built_in(), ids=lambda check: check.kind)
 def test_a_built_in_check_has_a_notebook_and_a_reason_for_each_number(check):
     assert (ROOT / f"nbs/checks/{check.kind}.ipynb").exists() and all(reason for *_, reason in limits(check))
+    assert all(issubclass(pkgutil.resolve_name(name), Probe) for name in check.probes)
     functions = [
         node for node in ast.walk(ast.parse(inspect.getsource(inspect.getmodule(check)))) if hasattr(node, "returns")
     ]

@@ -20,7 +20,7 @@ def test_doctor_exits_1_with_findings_and_says_what_lacked_data(run, capsys):
     assert capsys.readouterr().out.startswith("diverging (loss, since step")
     assert main(["doctor", str(run), "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
-    assert list(report["findings"][0]) == ["kind", "where", "step", "message", "advice"]
+    assert list(report["findings"][0]) == ["kind", "where", "step", "message", "advice", "level"]
     assert "dead_units" in report["lacked_data"] and "diverging" not in report["lacked_data"]
 
 
@@ -35,7 +35,7 @@ def logged(run, **series):
 def test_doctor_exits_0_with_none_and_says_what_it_checked(run, capsys):
     assert main(["doctor", logged(run, loss=[3, 2, 1])]) == 0
     out = capsys.readouterr().out
-    assert out.startswith("No findings.\n\nChecked: diverging, nonfinite.\nCould not be checked: output_mismatch, ")
+    assert out.startswith("No findings.\n\nChecked: nonfinite.\nCould not be checked: crashed (the run does not record")
 
 
 @pytest.mark.parametrize("tag", ["epoch_loss", "train_loss_step", "train_loss_epoch", "train/loss", "train/box_loss"])
@@ -111,4 +111,7 @@ def test_runs_has_no_best_for_a_metric_of_unknown_direction(run, capsys):
         for step in (1, 2):
             writer.add_scalars("", {"ce": 1 / step, "dice": 1 / step}, step)
     main(["runs", str(run), "--csv"])
-    assert capsys.readouterr().out.splitlines() == ["run,steps,ce (final),dice (final),dice (best)", ".,2,0.5,0.5,1"]
+    assert capsys.readouterr().out.splitlines() == [
+        "run,steps,ce (final),dice (final),dice (best),status",
+        ".,2,0.5,0.5,1,unknown",
+    ]

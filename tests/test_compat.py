@@ -75,6 +75,7 @@ CHECKS = {
     "in_transform": lambda: not compat.in_transform() and torch.vmap(lambda x: x * bool(compat.in_transform()))(ONE),
     "Conv": lambda: issubclass(nn.ConvTranspose3d, compat.Conv),
     "Norm": lambda: issubclass(nn.InstanceNorm1d, compat.Norm),
+    "Dropout": lambda: issubclass(nn.Dropout2d, compat.Dropout) and compat.Dropout(0.3).p == 0.3,
     "BatchNorm": lambda: issubclass(nn.SyncBatchNorm, compat.BatchNorm) and "forward" in vars(compat.BatchNorm),
     "default_store": lambda: pytest.raises(ValueError, compat.default_store).match("process group"),
     "collectives_so_far": collectives_are_counted,

@@ -63,7 +63,7 @@ def assert_first_screen(view, log_dir):
     findings = diagnose(log_dir)
     assert bool(findings) == (log_dir.name == "sick")
     expect(view.locator(".name")).to_have_text(log_dir.name)
-    for text in [part for f in findings for part in (f.message, f.advice)] or ["No findings", "Checked: "]:
+    for text in [part for f in findings for part in (f.message, f.advice)] or ["No findings", "kinds checked"]:
         in_sight(view.locator(".verdict").get_by_text(text).first)
     for tag in "valid_loss", "accuracy":
         final = read_run(log_dir).scalars.query("tag == @tag").value.iloc[-1]

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import Board, python
+from helpers import Board, digits, python
 
 import fastai_tbx.all
 from fastai_tbx import Probe
@@ -40,18 +40,35 @@ def test_imports_point_down_and_probes_do_not_import_each_other():
             assert not (own == target[0] == "probes") or target[1].startswith("_"), (path, target)
 
 
-def test_the_built_in_probes_use_only_the_public_surface():
+def test_the_manual_names_each_member_of_a_probe_or_its_fit_that_the_built_in_ones_use():
+    manual = (ROOT / "docs/architecture.md").read_text().partition("## Adding a probe")[2].partition("\n## ")[0]
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     private = {name for kind in Probe.__mro__ for name in vars(kind) if re.fullmatch(r"_[a-z_]*[a-z]", name)}
-    for path in (PACKAGE / "probes").glob("*.py"):
-        used = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
-        assert not used & private, path
+    for path in (PACKAGE / "probes").rglob("*.py"):
+        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+        used = {
+            node.attr for node in nodes if node.attr in private or ast.unparse(node.value) in ("fit", "self.this_fit")
+        }
+        assert used <= named, path
+
+
+def test_the_manuals_probe_and_check_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {"learn": digits()}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S):
+        exec(example, scope)
+    assert "The model is only" in Path("unsure.html").read_text() and Board("runs/sure").steps("firing") == [1, 3, 4]
 
 
 @pytest.mark.parametrize("name", fastai_tbx.__all__)
 def test_help_explains_every_argument_of_a_public_class(name):
     public = getattr(fastai_tbx, name)
     arguments = inspect.signature(public.__init__).parameters if isinstance(public, type) else {}
-    named = [a for a, p in arguments.items() if p.kind is not p.VAR_KEYWORD and a != "self" and a[0] != "_"]
+    named = [
+        a
+        for a, p in arguments.items()
+        if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and a != "self" and a[0] != "_"
+    ]
     assert public.__doc__ and all(f" {a}: " in public.__doc__ for a in named if name != "DistributedTestDL")
 
 

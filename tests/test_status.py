@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,7 @@ def test_a_fit_that_is_resumed_has_not_crashed(event, step, run):
     crash(learn := digits(), run, event, step)
     learn.fit(3, cbs=[board(run), At("after_batch", 1, lambda _: assert_running(run))], start_epoch=1)
     assert read_run(run).fits.status.tolist() == ["finished"] and diagnose(run) == []
+    assert read_run(run).fits.first_step.tolist() == [1]
 
 
 def test_early_stopping_is_not_still_running(run, capsys):
@@ -135,6 +137,44 @@ def test_stop_changes_nothing_for_a_warning_or_an_ignored_error(run):
 
     assert fit(board(run), Doctor(stop=True, ignore=["output_mismatch"])) == fit()
     assert kinds(diagnose(run)) == ["unnormalized_input"] and read_run(run).status == "finished"
+
+
+def test_a_second_doctor_can_stop_the_fit(run):
+    digits(squashing, cbs=Doctor()).fit(3, cbs=[cb := board(run), Doctor(stop=True)])
+    assert cb.step == 1 and kinds(cb.doctor.findings) == ["output_mismatch"]
+
+
+@pytest.mark.filterwarnings("ignore:NaN or Inf")
+def test_a_model_that_was_stopped_at_a_nan_is_not_taken_for_a_new_one(run, capsys):
+    spoil = At("before_batch", 3, lambda learn: learn.x[0].fill_(math.nan))
+    digits().fine_tune(1, cbs=[cb := board(run), Doctor(stop=True), spoil])
+    assert (
+        diagnose(run) == cb.doctor.findings
+        and diagnose(run)[0].step == 3
+        and "new model" not in capsys.readouterr().out
+    )
+
+
+def test_an_error_of_torchs_is_placed_in_the_users_code_and_never_in_ours(tmp_path):
+    class Wrong(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
+
+    for name, model, place in (
+        ("own", Wrong, "Wrong.forward, test_status.py"),
+        ("torch", nn.Linear, "in Linear.forward"),
+    ):
+        with pytest.raises(RuntimeError):
+            digits(partial(model, 3, 10)).fit(1, cbs=board(tmp_path / name))
+        assert place in diagnose(tmp_path / name)[0].message
+
+
+def test_fine_tune_gives_its_verdict_although_its_second_fit_never_begins(tmp_path, capsys):
+    digits(scale=16).fine_tune(0, cbs=board(tmp_path / "none"))
+    assert "1 finding (unnormalized_input)" in capsys.readouterr().out
+    with pytest.raises(OSError):
+        digits(scale=16).fine_tune(1, cbs=[board(tmp_path / "crash"), At("before_fit", 4, throw(OSError("full")))])
+    assert read_run(tmp_path / "crash").status == "crashed" and "unnormalized_input (" in capsys.readouterr().out
 
 
 def two_groups(model):

@@ -17,6 +17,7 @@ from fastai.basics import (
     noop,
     set_seed,
 )
+from fastai.callback.mixup import MixUp
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
@@ -230,10 +231,10 @@ def test_y_range_in_bf16_keeps_its_ends(seed, run):
 
 def test_decay_is_counted_by_the_optimizers_steps(tmp_path):
     def fit(name, *cbs):
-        return judged(vectors(net(), n=1224, noise=0.8, bs=4, cbs=cbs), tmp_path / name, 2, 3e-2, wd=0.2)
+        return judged(vectors(net(), n=456, noise=0.8, bs=4, cbs=cbs), tmp_path / name, 2, 3e-2, wd=0.8)
 
-    assert fit("accumulating", GradientAccumulation(64)) == []
-    assert f"{1 - np.exp(-3e-2 * 0.2 * 256):.0%} of each weight" in fit("plain")[0].message
+    assert fit("accumulating", GradientAccumulation(32)) == []
+    assert f"{1 - np.exp(-3e-2 * 0.8 * 64):.0%} of each weight" in fit("plain")[0].message
 
 
 def test_labels_that_are_passed_to_the_model_are_a_note(run):
@@ -262,6 +263,48 @@ def test_a_quantizer_that_takes_its_range_from_the_batch_is_a_note():
     assert found == [] and kinds(found.notes) == ["batch_mixing"]
 
 
+def perceptual():
+    network = nn.Linear(3, 8).eval()
+
+    class Loss(nn.Module):
+        def forward(self, out, y):
+            return F.l1_loss(self.network(out), self.network(F.one_hot(y, 3).float()))
+
+    (loss := Loss()).network = network
+    return loss
+
+
+@pytest.mark.parametrize(
+    "n_out, target, loss",
+    [
+        (1, lambda x: 255.0 * (x[:, :1] > 0), lambda: lambda out, y: F.binary_cross_entropy_with_logits(out, y / 255)),
+        (1, lambda x: x[:, :1].sign(), lambda: lambda out, y: F.binary_cross_entropy_with_logits(out, y.clamp(min=0))),
+        (1, lambda x: x.sum(1, keepdim=True), lambda: lambda out, y: -(y.softmax(0) * out.log_softmax(0)).sum()),
+        (3, lambda x: x[:, :3].argmax(1), lambda: lambda o, y: F.cross_entropy(o, y) + 1 + F.nll_loss(o.softmax(1), y)),
+        (3, lambda x: x[:, :3].argmax(1), perceptual),
+    ],
+    ids=["masks of 255", "signs", "a ranking", "absolute error", "perceptual"],
+)
+def test_a_sound_loss_of_the_users_draws_no_finding(n_out, target, loss, run):
+    set_seed(0)
+    x = torch.randn(1000, 8)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, n_out))
+    assert judged(tensor_learner(x, target(x), model, 200, 16, loss()), run, 2) == []
+
+
+def test_a_final_softmax_hides_no_fault_that_it_cannot_cause(tmp_path):
+    def squashed(make):
+        return lambda: make().append(nn.Softmax(1))
+
+    assert kinds(judged(vectors(squashed(net(nn.Softmax(0)))), tmp_path / "a")) == ["output_mismatch", "batch_mixing"]
+    assert kinds(judged(vectors(squashed(net())), tmp_path / "b", lr=1e-8)) == ["output_mismatch", "stalled"]
+
+
+def test_a_loss_with_the_wrong_sign_is_diverging(run):
+    [finding] = judged(vectors(net(), loss_func=lambda out, y: -F.cross_entropy(out, y)), run, 2)
+    assert finding.kind == "diverging" and "sign" in finding.advice
+
+
 def test_a_warning_waits_for_the_end_of_the_fit(run, capsys):
     heard = []
     digits(scale=16).fit(2, cbs=[board(run), At("after_batch", 8, lambda _: heard.append(capsys.readouterr().out))])
@@ -277,6 +320,26 @@ def test_advice_promises_probabilities_only_where_get_preds_gives_them(loss, squ
     assert ("get_preds squashes" in finding.advice) == squashes == (digits(loss_func=loss).get_preds()[0].min() >= 0)
 
 
+def test_advice_under_mixup_is_about_the_learners_own_loss(run):
+    [finding] = judged(vectors(lambda: net()().append(nn.Softmax(1))), run, cbs=[MixUp()])
+    assert "CrossEntropyLossFlat" in finding.message and "get_preds squashes" in finding.advice
+
+
+def test_a_fault_that_the_restored_weights_have_too_stays_a_warning(run, tmp_path):
+    learn = vectors(net(nn.ReLU(), named("Cut", torch.detach)), n=300, path=tmp_path)
+    found = judged(learn, run, 20, cbs=[SaveModelCallback(min_delta=9)])
+    assert kinds(found) == ["unused_parameters"] and "went back to the weights of epoch 0" in Report(run)._repr_html_()
+
+
+def test_no_gradient_at_all_is_not_blamed_on_the_rate(run):
+    class Functional(nn.Sequential):
+        def forward(self, x):
+            return self[1](F.relu(self[0](x)))
+
+    [finding] = judged(vectors(silenced(lambda: Functional(nn.Linear(8, 32), nn.Linear(32, 3)))), run, 2, 1e-3)
+    assert "exactly zero" in finding.message and "Raise" not in finding.advice
+
+
 def memorising(path):
     return vectors(net(width=256), n=300, noise=0.8, path=path)
 
@@ -285,7 +348,7 @@ def test_the_verdict_is_on_the_weights_that_were_restored(tmp_path):
     learn = memorising(tmp_path)
     found = judged(learn, tmp_path / "run", 25, cbs=[SaveModelCallback()])
     best = int(np.argmin([row[1] for row in learn.recorder.values]))
-    assert found == [] and kinds(found.notes) == ["overfitting"] and f"step {6 * (best + 1)}," in found.notes[0].advice
+    assert found == [] and kinds(found.notes) == ["overfitting"] and "Stop earlier" not in found.notes[0].advice
     assert f"went back to the weights of epoch {best}." in Report(tmp_path / "run")._repr_html_()
 
 

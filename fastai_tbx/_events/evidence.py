@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['SETUP_MEASURES', 'DATA_MEASURES', 'Wiring', 'Weights', 'Layers', 'Intake', 'Normalization', 'Behaviour', 'Metrics',
-           'Inputs', 'Targets', 'Giveaway', 'Overlap', 'Recurrence', 'Splits', 'Skill', 'Updates', 'Settings',
-           'Unchecked', 'Ignored']
+           'Inputs', 'Targets', 'Giveaway', 'Overlap', 'Recurrence', 'Splits', 'Skill', 'Settings', 'Unchecked',
+           'Ignored']
 
 # %% ../../nbs/events/evidence.ipynb #bff95590
 import math
@@ -51,6 +51,7 @@ class Wiring(Fact):
     transposed: bool  # the output is time by batch, and the target batch by time
     skip: int  # how many positions ahead of its input a next-token target is; 0 for any other task
     categorical: bool  # the loader says that the targets are categories
+    recodes_targets: bool = False  # a binary loss brings them to 0 and 1 itself
     ends_in_dropout: bool = False
     is_square_of_targets: bool = False  # the loss compares each of n by n outputs with one of n targets
 
@@ -261,11 +262,6 @@ class Skill(Fact):
     def is_chance(self) -> bool:
         "Whether there were enough items to show that the model is no better than a constant."
         return self.has_enough and not self.is_related and self.gain < self.USEFUL
-
-
-@dataclass
-class Updates(Fact):
-    per_batch: float = 1.0  # the optimizer's steps so far, over the training batches
 
 
 @dataclass

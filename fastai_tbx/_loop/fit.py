@@ -62,7 +62,8 @@ class Fit:
     def __init__(self, learn: Learner, callbacks: list[Any]) -> None:
         self.learn, self.callbacks = learn, sorted(callbacks, key=lambda cb: cb.order)
         self.progress = Progress(learn, Mail(False))
-        self.progress.continues = ending.another_fit_follows()
+        self.stage = ending.stage_of_fine_tune()
+        self.progress.continues = self.stage == "first"
         self.cancel: BaseException | None = None  # what has stopped the fit
         self.part = ""  # of the epoch; it stays as it was when an exception passes
         self.first_steps: dict[Any, int] = {}  # by run
@@ -241,8 +242,10 @@ class Fit:
                 self._send("after_fit")
         except BaseException as error:
             self.progress.continues = False
-            if self.started:
-                with suppress(Exception):  # under `strict`, ours must not take the place of the fit's own
+            with suppress(Exception):  # under `strict`, ours must not take the place of the fit's own
+                if self.stage == "last" and not self.first_steps:  # the first fit's verdict is still to be given
+                    self._start()
+                if self.started:
                     self._log_end(error)
             raise
         else:

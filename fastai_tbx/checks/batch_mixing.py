@@ -21,7 +21,7 @@ class BatchMixing(Check):
 
     level, probes, before_training = ERROR, [SETUP_MEASURES], True
     may_be_meant = "the model works on a set of items by design"
-    explains = ["not_learning", "overfitting", "split_mismatch"]
+    explains = ["not_learning", "overfitting", "split_mismatch in validation set"]
 
     MOVED = 0.005  # of the difference between two items' outputs; half precision rounds by less
     SLIGHT = 0.05  # likewise; a quantizer that takes its range from the batch moves them by less, so that is a note

@@ -39,7 +39,7 @@ class Diverging(Check):
     MOST_SCATTER = 1000  # which is capped, since a diverging loss scatters too
     RELAPSE = 0.6  # of its final value was reached by a loss that is back at a constant's
     GRADIENT = 100  # times its start; warm-up raises the gradient norm by far less
-    BELOW_ZERO = 100  # times its starting size; a likelihood goes below zero by far less
+    BELOW_ZERO = 20  # times its starting size; a likelihood goes below zero by far less
     VALIDATION = 10  # times its best; overfitting stays below that
 
     def judge(self, fit: Record) -> Iterator[Finding]:

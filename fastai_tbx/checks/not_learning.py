@@ -20,7 +20,7 @@ class NotLearning(Check):
     """The model is no better than a constant.
 
     Its loss is a constant's, and its predictions are unrelated to the targets; or it always predicts one class, and no
-    metric looks beyond that. A signal that is too weak for so few items looks the same.
+    metric ranks its scores. A signal that is too weak for so few items looks the same.
     """
 
     probes, explains = [DATA_MEASURES], ["overfitting"]
@@ -70,7 +70,7 @@ class NotLearning(Check):
         advice = f"{weigh} (weight= or pos_weight=), oversample, or lower the threshold."
         if skill.is_related and self._may_rank(fit, skill):
             return self.found(split, f"{message} Its scores do rank the items.", advice, level=NOTE)
-        return self.found(split, message, f"{advice} Track F1Score or RocAucBinary.")
+        return self.found(split, message, advice)
 
     def _may_rank(self, fit: Record, skill: Skill) -> bool:
         "Whether a metric sees more than the predicted classes. One epoch cannot rule that out."

@@ -8,7 +8,7 @@ __all__ = ['NotOptimized']
 # %% ../../nbs/checks/not_optimized.ipynb #b7bc63ab
 from .._events import tags
 from .._events.evidence import SETUP_MEASURES, Weights
-from .._verdict.findings import ERROR, Finding, listed
+from .._verdict.findings import ERROR, WARNING, Finding, listed
 from .._verdict.record import Record
 from ..check import Check
 
@@ -21,7 +21,7 @@ class NotOptimized(Check):
 
     level, probes, before_training = ERROR, [SETUP_MEASURES], True
     may_be_meant = "you leave a parameter out of the splitter in order to freeze it"
-    explains = ["unused_parameters", "stalled", "not_learning"]
+    explains = ["stalled", "not_learning"]
     chart = tags.UPDATE_RATIO
 
     def judge(self, fit: Record) -> Finding | None:
@@ -37,5 +37,10 @@ class NotOptimized(Check):
         if weights.stale:
             advice = "Call learn.create_opt() after replacing a part of the model, and then freeze again."
             return self.found(listed(names), f"{message} It holds {weights.stale} that are not in the model.", advice)
+        if all(
+            name.startswith("loss_func.") for name in names
+        ):  # which is where they are, and not what they are called
+            advice = "If they should learn, have the splitter return them. If not, call requires_grad_(False) on them."
+            return self.found(listed(names), message, advice, level=WARNING)
         advice = "Make the splitter return every parameter, those of the loss too, and call learn.create_opt()."
         return self.found(listed(names), message, advice)

@@ -13,13 +13,17 @@ from fastai_tbx._events.evidence import (
     SETUP_MEASURES,
     Wiring,
 )
-from .._verdict.findings import ERROR, WARNING, Finding
+from .._verdict.findings import ERROR, NOTE, WARNING, Finding
 from .._verdict.record import Record
 from ..check import Check
 
 # %% ../../nbs/checks/output_mismatch.ipynb #1d327624
 _APPLIES = {"logits": "softmax", "binary logits": "sigmoid"}
 _SOFTMAXES = "Softmax", "LogSoftmax"
+# Each guise spoils what the model learns. These are the further symptoms of some.
+_OF_A_RUNAWAY = "diverging", "dead_units", "saturated", "vanishing_gradients"
+_OF_A_WRONG_AXIS = "target_mismatch", "batch_mixing", "metric_mismatch"
+_OF_NO_GRADIENT = "target_mismatch", "metric_mismatch", "vanishing_gradients", "stalled"
 
 
 class OutputMismatch(Check):
@@ -31,40 +35,40 @@ class OutputMismatch(Check):
 
     level, probes, before_training = ERROR, [SETUP_MEASURES], True
     may_be_meant = "the scores are confined to a narrow range on purpose"
-    explains = [
-        "target_mismatch", "batch_mixing", "metric_mismatch", "dead_units", "saturated", "vanishing_gradients",
-        "stalled", "not_learning",
-    ]  # fmt: skip
+    explains = [*_OF_A_RUNAWAY, *_OF_A_WRONG_AXIS, "stalled", "not_learning"]
 
     NARROWEST = 6  # between scores; any less keeps the surest of ten classes under 98%
     DROPPED = 0.05  # of the scores; the weakest dropout in use zeroes twice that
     NEGATIVE = 0.01  # of the outputs; any real share shows that they are not probabilities
+    GOOD = 0.7  # of a constant's loss is saved; then a loss that may be meant did no harm
     SEVERAL = 0.1  # of the items have several labels; a few may be slips
 
     def judge(self, fit: Record) -> Iterator[Finding]:
         for wiring in fit.facts(Wiring):
-            yield from self._squashed_twice(wiring, fit.settings.squashes)
+            yield from self._squashed_twice(wiring, fit)
             yield from self._not_as_expected(wiring)
             yield from self._wrong_axis(wiring)
             yield from self._wrong_shape(wiring)
 
-    def _at(self, w: Wiring, message: str, advice: str, level: str = ERROR, unbounded: bool = False) -> Finding:
-        "Only a loss that has become `unbounded` can run away."
-        symptoms = [*self.explains, "diverging"] if unbounded else self.explains
-        return self.found(w.layer if w.ending and w.layer else w.loss, message, advice, level=level, explains=symptoms)
+    def _at(self, w: Wiring, message: str, advice: str, level: str = ERROR, also: tuple[str, ...] = ()) -> Finding:
+        where = w.layer if w.ending and w.layer else w.loss
+        return self.found(where, message, advice, level=level, explains=["not_learning", *also])
 
-    def _squashed_twice(self, w: Wiring, get_preds_squashes: bool) -> Iterator[Finding]:
+    def _squashed_twice(self, w: Wiring, fit: Record) -> Iterator[Finding]:
         if w.expects not in _APPLIES:
             return
         applied = _APPLIES[w.expects]
         if w.then in (*_APPLIES, "log-probabilities"):
             message = f"{w.loss} applies {applied}, and hands the result to a function that takes {w.then}."
             advice = "Pass the raw scores to cross_entropy or binary_cross_entropy_with_logits, and log_softmax to "
-            yield self._at(w, message, advice + "nll_loss or kl_div.")
+            # nll_loss on probabilities is also how a robust loss, the mean absolute error, is written.
+            is_harmless = fit.skill is not None and fit.skill.gain > self.GOOD
+            level = ERROR if w.then in _APPLIES else NOTE if is_harmless else WARNING
+            yield self._at(w, message, advice + "nll_loss or kl_div.", level)
 
         is_y_range = w.ending == "Sigmoid" and (w.low, w.high) != (0, 1)
         remove = f"Remove {'y_range' if is_y_range else 'that layer' if w.layer else 'that call'}: the loss takes raw "
-        if get_preds_squashes:
+        if fit.settings.squashes:
             remove += "scores, and get_preds squashes them for you."
         else:
             remove += f"scores. For probabilities, apply {applied} to what get_preds returns."
@@ -95,7 +99,7 @@ class OutputMismatch(Check):
     def _not_as_expected(self, w: Wiring) -> Iterator[Finding]:
         if w.expects == "probabilities" and w.task == "labels" and w.negatives > self.NEGATIVE:
             message = f"{w.loss} takes probabilities, and {w.negatives:.0%} of the outputs are negative."
-            yield self._at(w, message, "Apply a sigmoid first.", unbounded=True)
+            yield self._at(w, message, "Apply a sigmoid first.", also=_OF_A_RUNAWAY)
 
         over_classes = any(axis != 0 for axis in w.log_probability_axes)
         if w.expects == "log-probabilities" and not over_classes and (w.low < 0 or w.probability_axes or w.ending):
@@ -103,40 +107,40 @@ class OutputMismatch(Check):
             message = f"{w.loss} takes log-probabilities, and the outputs are "
             message += "probabilities." if w.probability_axes else f"{given}."
             advice = "Use CrossEntropyLossFlat on raw scores, or end the model in LogSoftmax over the classes for "
-            yield self._at(w, message, advice + "NLLLoss.", unbounded=True)
+            yield self._at(w, message, advice + "NLLLoss.", also=_OF_A_RUNAWAY)
 
         if w.ending in _SOFTMAXES and math.prod(w.shape[1:]) == 1:
             message = f"The model ends in {w.last_operation} on a single output, which tells nothing apart."
-            yield self._at(w, message, "Remove it, and use BCEWithLogitsLossFlat.")
-        if w.expects == "logits" and w.shape[1:2] == [1] and w.pairs_one_to_one:
+            yield self._at(w, message, "Remove it, and use BCEWithLogitsLossFlat.", also=_OF_NO_GRADIENT)
+        if w.expects == "logits" and w.shape[1:2] == [1] and w.pairs_one_to_one and not w.loss_axes:
             message = f"{w.loss} applies softmax to a single score, which always gives 1."
-            yield self._at(w, message, "Use BCEWithLogitsLossFlat, or give each class an output.")
+            yield self._at(w, message, "Use BCEWithLogitsLossFlat, or give each class an output.", also=_OF_NO_GRADIENT)
         if w.several > self.SEVERAL and (w.ending == "Softmax" or w.probability_axes):
             message = f"The outputs sum to 1, but {w.several:.0%} of the items have several labels."
-            yield self._at(w, message, "Remove the softmax, and use BCEWithLogitsLossFlat.")
+            yield self._at(w, message, "Remove the softmax, and use BCEWithLogitsLossFlat.", also=("target_mismatch",))
 
     def _wrong_axis(self, w: Wiring) -> Iterator[Finding]:
         normalized, classes = w.probability_axes + w.log_probability_axes, w.class_axis
         if normalized == [0] or (normalized and classes is not None and classes not in normalized):
             message = f"The output of shape {w.shape} is normalized along axis {normalized[0]}"
             message += "." if classes is None else f", but the classes are along axis {classes}."
-            yield self._at(w, message, "Give the softmax the axis of the classes as dim.")
+            yield self._at(w, message, "Give the softmax the axis of the classes as dim.", also=_OF_A_WRONG_AXIS)
 
         if w.expects != "logits" or classes is None or w.shape[classes] == 1:
             return
         if classes not in w.loss_axes and (w.loss_axes or not w.task):
             message = f"The output of shape {w.shape} has its classes along axis {classes}, and {w.loss} takes its "
             advice = f"Use CrossEntropyLossFlat(axis={classes}), or permute the output: view and reshape do not move "
-            yield self._at(w, message + "softmax over other values.", advice + "an axis.")
+            yield self._at(w, message + "softmax over other values.", advice + "an axis.", also=_OF_A_WRONG_AXIS)
 
     def _wrong_shape(self, w: Wiring) -> Iterator[Finding]:
         if w.is_square_of_targets:
             message = f"The model gives a square of shape {w.shape} for {w.shape[0]} targets, so it has broadcast two "
             advice = "Look for a sum of a column and a row in forward, and use keepdim=True or squeeze."
-            yield self._at(w, message + "terms.", advice)
+            yield self._at(w, message + "terms.", advice, also=_OF_A_WRONG_AXIS)
         if w.transposed:
             message = f"The output has the shape {w.shape}, and is flattened against targets of shape {w.target_shape}."
-            yield self._at(w, message, "Transpose the output so that the batch comes first.")
+            yield self._at(w, message, "Transpose the output so that the batch comes first.", also=_OF_A_WRONG_AXIS)
         if w.grown and w.pairs_one_to_one and w.shape != w.target_shape:
             message = f"{w.loss} broadcasts outputs of shape {w.shape} against targets of shape {w.target_shape} to "
             message += f"{w.grown}, so each output is compared with other items' targets."

@@ -18,6 +18,7 @@ from fastai_tbx._events.evidence import (
     Skill,
 )
 from .._verdict.findings import NOTE, WARNING, Finding
+from .._verdict.rate import boldest_step
 from .._verdict.record import Curve, Record
 from ..check import Check
 
@@ -93,6 +94,9 @@ class Overfitting(Check):
         return bool(is_steady or (is_long and stays_up))
 
     def _advice(self, fit: Record) -> str:
+        skill = fit.optional(Skill, "valid")
+        if skill and skill.gain < 0 and (sentence := boldest_step(fit)):
+            return f"{sentence} Start again with a lower learning rate (lr_find)."
         regularize = "add data, augmentation, dropout or wd."
         if fit.settings.keeps_best:
             return f"SaveModelCallback chooses the epoch by its own measure. To do better, {regularize}"

@@ -9,7 +9,7 @@ __all__ = ['Overregularized']
 import numpy as np
 
 from .._events import tags
-from .._events.evidence import DATA_MEASURES, Normalization, Updates
+from .._events.evidence import DATA_MEASURES, Normalization
 from .._events.facts import FitStart
 from .._verdict.findings import Finding, listed
 from .._verdict.record import Record, without_biases
@@ -23,7 +23,7 @@ class Overregularized(Check):
     become good.
     """
 
-    probes, chart = [DATA_MEASURES], tags.UPDATE_RATIO
+    probes, chart = [DATA_MEASURES, "fastai_tbx.probes._measure.own:StepCounter"], tags.UPDATE_RATIO
     may_be_meant = "the weights started far too large"
     explains = ["dead_units", "saturated", "vanishing_gradients", "stalled", "not_learning"]
 
@@ -68,5 +68,6 @@ class Overregularized(Check):
     def _decay(self, fit: Record) -> float:
         if not (fit.has("lr_0") and fit.has("wd_0")):
             return 0.0
-        steps = fit.fact(FitStart).epoch_length * (fit.optional(Updates) or Updates()).per_batch
+        per_batch = fit.fact("facts/Updates").get("per_batch", 1) if fit.has("facts/Updates") else 1
+        steps = fit.fact(FitStart).epoch_length * per_batch
         return float(fit.curve("lr_0").values.mean() * fit.curve("wd_0").values.mean() * steps)

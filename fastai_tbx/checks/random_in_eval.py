@@ -21,7 +21,7 @@ class RandomInEval(Check):
 
     probes, before_training = [SETUP_MEASURES], True
     may_be_meant = "it is Monte Carlo dropout"
-    explains = ["not_learning", "split_mismatch"]
+    explains = ["not_learning", "split_mismatch in validation set"]
 
     def judge(self, fit: Record) -> Finding | None:
         seen = fit.fact(Behaviour)

@@ -63,6 +63,12 @@ class Stalled(Check):
         typical = max(float(np.median(best)), best[-1])
         if not typical < (self.SMALL_IF_POOR if skill and skill.gain < 0 else self.SMALL):
             return None
+        norms = [curve.late() for curve in without_biases(fit.curves(tags.GRAD_NORM)).values()]
+        if norms and not np.median(norms):
+            advice = (
+                "No learning rate can help. Look for a ReLU or a clamp that lets nothing through, or a factor of 0."
+            )
+            return self.found(listed(list(ratios)), "Most weights get a gradient of exactly zero.", advice)
         is_warming_up = fit.has("lr_0") and (np.diff(fit.curve("lr_0").values[-2:]) > 0).any()
         if is_warming_up and not (skill and skill.is_chance):
             raise self.unchecked("the learning rate is still warming up")

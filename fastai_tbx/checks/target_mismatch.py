@@ -57,15 +57,15 @@ class TargetMismatch(Check):
             yield self.found("targets", message, "Check get_y, and any division or cast of the labels.")
 
     def _calm(self, w: Wiring, message: str, advice: str, level: str = ERROR) -> Finding:
-        "A guise that cannot make the loss run away."
-        symptoms = [kind for kind in self.explains if kind != "diverging"]
-        return self.found(w.loss, message, advice, level=level, explains=symptoms)
+        "A guise that spoils what is learned, but gives no gradient that could do harm."
+        return self.found(w.loss, message, advice, level=level, explains=["not_learning"])
 
     def _out_of_range(self, w: Wiring) -> Iterator[Finding]:
         span = f"{w.target_low:.3g} to {w.target_high:.3g}"
         is_binary = w.expects == "binary logits" or (w.expects == "probabilities" and w.task == "labels")
         beyond = w.target_low < -self.ROUNDING or w.target_high > 1 + self.ROUNDING
-        if is_binary and w.task and w.pairs_one_to_one and (beyond or 0 < w.target_high < self.FAINT):
+        is_off = (beyond or 0 < w.target_high < self.FAINT) and not w.recodes_targets
+        if is_binary and w.task and w.pairs_one_to_one and is_off:
             message = f"{w.loss} takes targets from 0 to 1, and these run from {span}."
             level = ERROR if beyond else WARNING
             yield self.found(w.loss, message, "Scale or recode the targets to 0 and 1.", level=level)

@@ -21,7 +21,7 @@ class TinyBatch(Check):
 
     probes, before_training = [SETUP_MEASURES], True
     may_be_meant = "the running statistics are never used"
-    explains = ["not_learning", "overfitting", "split_mismatch", f"diverging in {tags.VALID_LOSS}"]
+    explains = ["not_learning", "overfitting", "split_mismatch in validation set", f"diverging in {tags.VALID_LOSS}"]
 
     FEWEST = 8  # values; the variance of fewer is off by over a half
     FEW_ITEMS = 2  # whose pixels or positions are too alike to count as separate values

@@ -52,7 +52,10 @@ def _is_new(now: _Sketch, memo: dict[str, float]) -> bool:
         return True
     before = [memo.get(f"model.head.{index}", 0.0) for index in range(len(now.head))]
     lengths = np.linalg.norm(now.head) * np.linalg.norm(before)
-    return bool(any(before) and np.dot(now.head, before) <= 0.5 * lengths)  # a cosine of at most a half
+    # A NaN has been read as 0, and says nothing of where a weight came from.
+    return bool(
+        any(before) and any(now.head) and np.dot(now.head, before) <= 0.5 * lengths
+    )  # a cosine of at most a half
 
 # %% ../../nbs/probes/lineage.ipynb #5eeb3d75
 class Lineage(Probe):
@@ -86,10 +89,11 @@ class Lineage(Probe):
             self._remember(sketch)
 
     def after_fit(self) -> None:
-        sketch = _sketch(self.learn.model)
-        if sketch and sketch.checksum != self.this_run.memo.get("model.checksum") and sketch.checksum in self._steps:
+        if not (sketch := _sketch(self.learn.model)):
+            return
+        if sketch.checksum != self.this_run.memo.get("model.checksum") and sketch.checksum in self._steps:
             self.log({Restored.tag(): Restored(self._steps[sketch.checksum])})
-            self._remember(sketch)
+        self._remember(sketch)
 
     def _remember(self, sketch: _Sketch) -> None:
         self._steps[sketch.checksum] = self.step

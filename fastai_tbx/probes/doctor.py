@@ -60,7 +60,7 @@ class Doctor(Probe):
             if kind not in kinds:
                 raise no_such_kind(kind, kinds)
         self._own = [check for check in self._checks if check.kind not in KINDS]
-        self._helpers: dict[type[Probe], Probe] = {}
+        self._helpers, self._brake = dict[type[Probe], Probe](), Brake(strict=strict)
         self._assistants([])  # which raises now if a check's `probes` are wrong
         self._memory: Memory | None = None
         self._earlier: dict[str, Answer] = {}  # on the first fit of `fine_tune`
@@ -69,13 +69,13 @@ class Doctor(Probe):
     def _assistants(self, beside: list[Any]) -> list[Probe]:
         "The probes that this one and its checks need, less any of a class that the fit has `beside` it."
         active = [check for check in self._checks if check.kind not in self.ignore]
-        needed: list[type[Probe]] = [LearnerSettings, Brake] if self.stop else [LearnerSettings]
+        needed: list[type[Probe]] = [LearnerSettings]
         needed += [_probe_class(named, check) for check in active for named in check.probes]
         missing = [kind for kind in dict.fromkeys(needed) if not any(isinstance(other, kind) for other in beside)]
         for kind in missing:
             self._helpers[kind] = self._helpers.get(kind) or kind()
             self._helpers[kind].strict = self.strict
-        return [self._helpers[kind] for kind in missing]
+        return [self._helpers[kind] for kind in missing] + ([self._brake] if self.stop else [])
 
     def before_fit(self) -> None:
         self._memory = Memory(self.step + 1, self.this_run.memo.get("first_loss", 0.0), everything=bool(self._own))
@@ -132,8 +132,8 @@ class Doctor(Probe):
             self.findings = Findings(errors)
             self.log({}, [summaries.text(tags.DIAGNOSIS, self.findings._repr_markdown_())])
             self._print(errors, in_bar=not IN_NOTEBOOK and "progress" in vars(self.learn))
-        if errors and isinstance(brake := self._helpers.get(Brake), Brake) and self.stop:
-            brake.pull()
+        if errors and self.stop:
+            self._brake.pull()
 
     def _conclude(self) -> None:
         answers = self._answers(self._checks, is_final=True)

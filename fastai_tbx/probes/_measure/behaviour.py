@@ -122,7 +122,7 @@ class Trials:
             output = output[:, self.staying]
         return sample_each(output[:room], max(room // len(output), 1)).float()
 
-    def _run(self, xb: Any, *watches: Any, **weights: Tensor) -> Tensor:
+    def _forward(self, xb: Any, *watches: Any, **weights: Tensor) -> Tensor:
         return experiments.forward(self.learn, xb, self._sample, watches, self.weights | weights)
 
     def _moved(self, change: Tensor) -> float | None:
@@ -136,9 +136,9 @@ class Trials:
         "A watch on operations changes the route through attention, so both of these forwards have one."
         device, moved = self.draws.device, 0.0
         if self.draws.drew:
-            first = self._run(self.xb, watch := _MaskWatch(self.learn.model, device))
+            first = self._forward(self.xb, watch := _MaskWatch(self.learn.model, device))
             if watch.found:
-                second = self._run(self.xb, _Draws(device, skipped=99), _MaskWatch(self.learn.model, device))
+                second = self._forward(self.xb, _Draws(device, skipped=99), _MaskWatch(self.learn.model, device))
                 fact.dropout = watch.found
                 moved = (self._moved(second - first) if first.shape == second.shape else None) or 0.0
         fact.repeated = moved
@@ -147,7 +147,7 @@ class Trials:
         if not self.order or len(self.base) != self.size:  # the input or the output is not by item
             return
         rows, draws = _RowWatch(self.learn.model, self.order), _Draws(self.draws.device)
-        changed = self._run(take(self.xb, self.order, self.size), draws, rows)
+        changed = self._forward(take(self.xb, self.order, self.size), draws, rows)
         # A sampler that rejects some draws, as a gamma's does, gives the later rows other noise.
         if changed.shape == self.base.shape and draws.end.equal(self.draws.end):
             fact.neighbours = self._moved((changed - self.base)[self.staying])
@@ -160,7 +160,7 @@ class Trials:
         if self.head is None or self.tokens is None or (other := experiments.other_future(self.tokens)) is None:
             return
         scores, half = self.head.read(self.learn.pred, self.learn.yb), self.tokens.shape[1] // 2
-        changed = self._run(map_tensors(lambda x: other if x is self.tokens else x, self.xb))
+        changed = self._forward(map_tensors(lambda x: other if x is self.tokens else x, self.xb))
         if scores and changed.shape == self.base.shape and changed.ndim == 3:
             counted = scores.counted().reshape(*changed.shape[:2], -1).any(2)
             fact.future = self._moved((changed - self.base)[:, :half][counted[:, :half]])
@@ -171,5 +171,5 @@ class Trials:
         reordered = {name: weight.flip(0) for name, weight in experiments.affordable(weights).items()}
         if not reordered:
             return True
-        changed = self._run(self.xb, **reordered)
+        changed = self._forward(self.xb, **reordered)
         return changed.shape != self.base.shape or (self._moved(changed - self.base) or 0) > _MOVED

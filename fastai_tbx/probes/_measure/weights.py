@@ -107,9 +107,10 @@ def untended(learn: Learner) -> Untended:
     suspects = [leaf for leaf in suspects if id(leaf) in names]
     of_model = [leaf for leaf in suspects if id(leaf) in in_forward or id(leaf) in registered]
     of_loss = [leaf for leaf in suspects if id(leaf) not in in_forward and id(leaf) not in registered]
-    if any(
-        leaf.ndim > 1 and not is_initial(leaf) for leaf in of_loss
-    ):  # such as a teacher, which is not meant to learn
+    # A teacher, or the network of a perceptual loss, is not meant to learn. It is trained already, or is in eval mode.
+    networks = [part for part in getattr(learn.loss_func, "__dict__", {}).values() if isinstance(part, nn.Module)]
+    networks += learn.loss_func.modules() if isinstance(learn.loss_func, nn.Module) else []
+    if any(leaf.ndim > 1 and not is_initial(leaf) for leaf in of_loss) or not all(net.training for net in networks):
         of_loss = []
     unheld = {names[id(leaf)]: leaf for leaf in of_model + of_loss if id(leaf) not in optimized}
     return Untended(unheld, [names[id(leaf)] for leaf in of_model if id(leaf) not in registered], set(map(id, used)))

@@ -10,12 +10,14 @@ import math
 from typing import Any
 
 import torch
+from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from fastai.torch_core import TensorCategory
 from torch import Tensor
 
 from ..._events.evidence import Wiring
 from ..._observe import budget
+from ..._observe.model import find_cb
 from ..._observe.tensors import plain, tensors
 from ..._reading.classes import name_of
 from ..._reading.heads import LABELS, Head, pick
@@ -95,11 +97,26 @@ def _is_square_of_targets(output: Output, target: Tensor) -> bool:
     return any(float((gradient.sign() == error.sign()).float().mean()) > 0.99 for error in errors)
 
 
+def _recodes_targets(output: Output, target: Tensor) -> bool:
+    "A binary cross-entropy's gradient is the probability less the target, so it shows which targets the loss used."
+    if output.gradient is None or output.use.expects != "binary logits" or target.numel() != output.values.numel():
+        return False
+    gradient, probability, given = (
+        output.gradient.flatten(),
+        output.values.float().sigmoid().flatten(),
+        target.flatten(),
+    )
+    given = given.float()
+    candidates = given, (given - given.min()) / (given.max() - given.min()), (given > 0).float()
+    as_given, *recoded = (float(torch.cosine_similarity(gradient, probability - y, 0, 1e-30)) for y in candidates)
+    return any(fit > as_given + 1e-3 for fit in recoded)
+
+
 def wiring(
     learn: Learner, output: Output, ending: Ending, given: tuple[Any, ...], layer: str = "", is_dropout: bool = False
 ) -> Wiring:
     "`ending` is the twin's, `given` the loader's batch, and `layer` the last that ran."
-    head, values = output.head, output.values.float()
+    head, values, mixer = output.head, output.values.float(), find_cb(learn, MixHandler)
     alike = [y for y in tensors(learn.yb) if y.numel() == math.prod(output.shape)] or tensors(learn.yb)
     target = plain(alike[0]) if head is None else pick(learn.yb, head.target)
     assert target is not None
@@ -115,7 +132,7 @@ def wiring(
         target.ndim == 2 and list(target.shape) == output.shape and bool(((numbers == 0) | (numbers == 1)).all())
     )
     return Wiring(
-        loss=name_of(learn.loss_func),
+        loss=name_of(vars(mixer).get("old_lf", learn.loss_func) if mixer else learn.loss_func),
         shape=output.shape,
         target_shape=list(target.shape),
         task=head.task if head else "",
@@ -142,6 +159,7 @@ def wiring(
         transposed=_is_transposed(output, target),
         skip=next_token_input(learn.xb, learn.yb, learn.pred, head)[1],
         categorical=len(tensors(learn.yb)) == 1 and type(given[-1]) is TensorCategory and float(numbers.max()) > 1,
+        recodes_targets=_recodes_targets(output, output.window.of_target(target)),
         ends_in_dropout=is_dropout,
         is_square_of_targets=_is_square_of_targets(output, target),
     )
