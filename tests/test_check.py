@@ -158,7 +158,9 @@ def test_only_the_probes_of_checks_that_are_not_ignored_run():
         return {type(probe) for probe in Doctor(ignore=ignored)._assistants([])}
 
     on_data = [check.kind for check in with_built_in() if any("DataMeasures" in name for name in check.probes)]
-    assert assistants() - assistants(*on_data) == {DataMeasures, StepCounter} and SetupMeasures not in assistants(*KINDS)
+    assert assistants() - assistants(*on_data) == {DataMeasures, StepCounter} and SetupMeasures not in assistants(
+        *KINDS
+    )
 
 
 @pytest.mark.parametrize(
