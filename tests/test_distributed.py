@@ -34,7 +34,7 @@ LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks ranks on Linux's loopback interface")
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def outcomes(request, tmp_path_factory):
     "Runs every scenario, since forking the ranks after one import is ten times faster than launching them."
     folder = tmp_path_factory.mktemp("ranks")
@@ -101,6 +101,7 @@ def test_the_rest_works_without_accelerate(run):
     assert len(Board(run).steps("raw_loss")) == 10
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun(run):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*launch, f"--master-port={free_port()}", ROOT / "examples/distributed.py", run]
@@ -123,6 +124,7 @@ notebook_launcher(train, num_processes=2, use_port=str(free_port()))
 """
 
 
+@pytest.mark.slow
 def test_notebook_launcher(run):
     done = python(NOTEBOOK, run, cwd=ROOT / "tests", env=LOOPBACK)
     assert done.returncode == 0, done.stderr

@@ -90,6 +90,7 @@ def test_the_readmes_example(tmp_path):
     assert Board(tmp_path / "runs/pets").steps("valid_loss") == [4, 8, 12]
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_runs_the_demo_outside_the_checkout(tmp_path):
     def run(*args, **kwargs):
         done = subprocess.run([sys.executable, *args], cwd=tmp_path, capture_output=True, text=True, **kwargs)

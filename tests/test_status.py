@@ -103,7 +103,7 @@ def test_an_older_run_does_not_claim_an_ending(release):
     assert read_run(folder).status == "unknown" and "crashed" in diagnose(folder).lacking
 
 
-def test_stop_ends_the_fit_at_an_error_and_leaves_torch_and_the_checkpoints_alone(run, tmp_path):
+def test_stop_ends_the_fit_at_an_error_and_leaves_torch_and_the_checkpoints_alone(run, tmp_path, capsys):
     learn = digits(squashing, path=tmp_path, cbs=[CpuAmp(), saver := SaveModelCallback()])
     learn.fit(3, cbs=[cb := board(run), Doctor(stop=True)])
     assert (
@@ -113,6 +113,7 @@ def test_stop_ends_the_fit_at_an_error_and_leaves_torch_and_the_checkpoints_alon
         and kinds(diagnose(run)) == ["output_mismatch"]
     )
     assert read_run(run).fits.ending[0] == "Doctor stopped the fit at step 1, in the training of epoch 0."
+    assert "this ends the fit, as Doctor(stop=True) asks" in capsys.readouterr().out
 
 
 def test_stop_acts_on_an_error_that_validation_shows_before_the_next_batch(run):

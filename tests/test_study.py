@@ -37,6 +37,7 @@ QUICK = """
 """.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK)
 def test_a_mistake_is_named_first_and_a_sound_fit_hears_nothing(name, tmp_path):
     findings, printed = findings_of(name, 2, tmp_path)

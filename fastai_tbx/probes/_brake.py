@@ -6,7 +6,7 @@
 __all__ = ['Brake']
 
 # %% ../../nbs/probes/brake.ipynb #05780787
-from .._console import warn
+from .._console import say, warn
 from ..probe import Probe
 
 # %% ../../nbs/probes/brake.ipynb #7efa403b
@@ -21,13 +21,15 @@ class Brake(Probe):
         if self._pulled:
             return
         self._pulled = True
+        if len(mail.others_with(type(self).__name__)) < mail.size - 1:
+            warn("The fit goes on, since not every rank has Doctor(stop=True).")
+            return
         if mail.size == 1:
             fit.stop_after(fit.index, "Doctor")
-        elif len(mail.others_with(type(self).__name__)) < mail.size - 1:
-            warn("The fit goes on, since not every rank has Doctor(stop=True).")
         else:
             mail.post("stop", fit.index + 1)
             fit.stop_after(mail.wait("stop", mail.rank), "Doctor")  # reading it back shows that it has arrived
+        say("fastai_tbx: this ends the fit, as Doctor(stop=True) asks.")
 
     def after_batch(self) -> None:
         fit = self.this_fit
