@@ -143,6 +143,10 @@ def test_stop_changes_nothing_for_a_warning_or_an_ignored_error(run):
 def test_a_second_doctor_can_stop_the_fit(run):
     digits(squashing, cbs=Doctor()).fit(3, cbs=[cb := board(run), Doctor(stop=True)])
     assert cb.step == 1 and kinds(cb.doctor.findings) == ["output_mismatch"]
+    digits(squashing, cbs=Doctor(ignore=["output_mismatch"])).fit(
+        1, cbs=[cb := board(run / "meant"), Doctor(stop=True)]
+    )
+    assert cb.step == 4 and diagnose(run / "meant") == []
 
 
 @pytest.mark.filterwarnings("ignore:NaN or Inf")
@@ -186,6 +190,12 @@ def test_fine_tune_has_one_verdict_in_which_its_second_fit_mends_the_first(run, 
     digits(splitter=two_groups).fine_tune(1, cbs=(cb := board(run)))
     [line] = capsys.readouterr().out.splitlines()
     assert line.startswith("fastai_tbx: no findings") and cb.doctor.findings == diagnose(run) == []
+
+
+def test_another_learners_fit_inside_fine_tune_has_its_own_verdict(tmp_path, capsys):
+    inner = At("after_batch", 1, lambda _: digits().fit(1, cbs=board(tmp_path / "inner")))
+    digits().fine_tune(1, cbs=inner)
+    assert capsys.readouterr().out.count("fastai_tbx: no findings") == 1
 
 
 def test_the_same_two_fits_by_hand_end_in_the_same_verdict(run):

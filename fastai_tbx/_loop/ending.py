@@ -45,11 +45,11 @@ def _place(error: Exception) -> str:
     return f"in {frame.f_code.co_qualname}, {os.path.basename(frame.f_code.co_filename)}, line {line}"
 
 # %% ../../nbs/loop/ending.ipynb #b53fac72
-def stage_of_fine_tune() -> str:
+def stage_of_fine_tune(learn: Learner) -> str:
     "`first` if another fit is to follow this one, `last` if not, and empty outside `fine_tune`."
     code = inspect.unwrap(Learner.fine_tune).__code__
     last_line = max(line for *_, line in code.co_lines() if line)
     for frame, line in traceback.walk_stack(None):
-        if frame.f_code is code:
+        if frame.f_code is code and frame.f_locals.get("self") is learn:
             return "first" if line < last_line and frame.f_locals.get("epochs") else "last"
     return ""

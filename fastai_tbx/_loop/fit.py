@@ -62,7 +62,7 @@ class Fit:
     def __init__(self, learn: Learner, callbacks: list[Any]) -> None:
         self.learn, self.callbacks = learn, sorted(callbacks, key=lambda cb: cb.order)
         self.progress = Progress(learn, Mail(False))
-        self.stage = ending.stage_of_fine_tune()
+        self.stage = ending.stage_of_fine_tune(learn)
         self.progress.continues = self.stage == "first"
         self.cancel: BaseException | None = None  # what has stopped the fit
         self.part = ""  # of the epoch; it stays as it was when an exception passes

@@ -68,7 +68,9 @@ class Doctor(Probe):
 
     def _assistants(self, beside: list[Any]) -> list[Probe]:
         "The probes that this one and its checks need, less any of a class that the fit has `beside` it."
-        active = [check for check in self._checks if check.kind not in self.ignore]
+        doctors = [self, *(other for other in beside if isinstance(other, Doctor))]  # one may be on the learner
+        self._ignored = list(dict.fromkeys(kind for doctor in doctors for kind in doctor.ignore))
+        active = [check for check in self._checks if check.kind not in self._ignored]
         needed: list[type[Probe]] = [LearnerSettings]
         needed += [_probe_class(named, check) for check in active for named in check.probes]
         missing = [kind for kind in dict.fromkeys(needed) if not any(isinstance(other, kind) for other in beside)]
@@ -79,14 +81,14 @@ class Doctor(Probe):
 
     def before_fit(self) -> None:
         self._memory = Memory(self.step + 1, self.this_run.memo.get("first_loss", 0.0), everything=bool(self._own))
-        self._memory.add(self.step + 1, 0, {Ignored.tag(): vars(Ignored(self.ignore))})
+        self._memory.add(self.step + 1, 0, {Ignored.tag(): vars(Ignored(self._ignored))})
         self._stored: dict[str, Answer] = {}  # in the run, for this fit
         self._announced = {kind: answer for kind, answer in self._earlier.items() if answer.is_error}
         self._first_fit, self._earlier, self.findings = self._earlier, {}, Findings()
 
     def before_batch(self) -> None:
         if not self.this_fit.index:
-            self.log({Ignored.tag(): Ignored(self.ignore)})
+            self.log({Ignored.tag(): Ignored(self._ignored)})
 
     def after_log(self, values: Mapping[str, Any]) -> None:
         if self._memory is None:
@@ -99,7 +101,7 @@ class Doctor(Probe):
 
     def _has_first_nan(self, values: Mapping[str, Any]) -> bool:
         is_finite = math.isfinite(values.get(tags.RAW_LOSS, 0) + values.get(tags.VALID_LOSS, 0))
-        return not is_finite and "nonfinite" not in (*self._announced, *self.ignore)
+        return not is_finite and "nonfinite" not in (*self._announced, *self._ignored)
 
     def after_train(self) -> None:
         if self._memory is not None and "first_loss" not in self.this_run.memo:
@@ -114,10 +116,12 @@ class Doctor(Probe):
         "A check may well fail on a fit that has only begun, so its error counts only at the end."
         assert self._memory is not None
         answers = answers_on(self._memory.record(), checks, self._check_failed if is_final else lambda *_: None)
-        return answers | {kind: said for kind, said in self._announced.items() if not answers[kind].is_error}
+        return answers | {
+            kind: said for kind, said in self._announced.items() if not answers.get(kind, Answer()).is_error
+        }
 
     def _verdict(self, answers: dict[str, Answer]) -> Findings:
-        return verdict(answers, self.ignore, self._announced)
+        return verdict(answers, self._ignored, self._announced)
 
     def _check_failed(self, check: Check, error: Exception) -> None:
         self._fail(error, f"The check for {check.kind}")
