@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -191,6 +192,17 @@ def curves(**series):
 def test_a_validation_loss_that_explodes_while_training_improves():
     [finding] = examine(curves(raw_loss=np.linspace(12, 4, 120), valid_loss=[9.5, 27, 300]))
     assert (finding.kind, finding.where) == ("diverging", "valid_loss") and "from 9.5 to 300" in finding.message
+
+
+def test_gradients_that_fade_after_a_huge_step_are_blamed_on_the_rate_and_not_on_the_model():
+    def advice(first_norm, ratio):
+        norms = {f"grad_norm/{n}.weight": [1.0] * 4 if n else [first_norm, 1e-5, 1e-5, 1e-5] for n in range(4)}
+        record = curves(raw_loss=np.linspace(2.3, 2.1, 120), **norms, **{"update_ratio/0.weight": [ratio] * 4})
+        skill = {"items": 256, "measure": "cross-entropy", "loss": 2.1, "constant": 2.3, "association": 5}
+        [finding] = examine(replace(record, logged=[(120, "facts/Skill/train", skill)]))
+        return finding.advice
+
+    assert "learning rate" in advice(1.0, 0.4) and "skip connections" in advice(1e-5, 1e-3)
 
 
 def test_a_loss_that_recovers_is_described_by_its_true_end():

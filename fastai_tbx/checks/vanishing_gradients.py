@@ -10,7 +10,7 @@ import numpy as np
 
 from .._events import tags
 from .._events.evidence import DATA_MEASURES, SETUP_MEASURES, Normalization, Skill
-from .._verdict.findings import Finding, listed
+from .._verdict.findings import NOTE, WARNING, Finding, listed
 from .._verdict.rate import boldest_step
 from .._verdict.record import Curve, Record, without_biases
 from ..check import Check
@@ -29,6 +29,7 @@ class VanishingGradients(Check):
     PARTS = 4  # into which the weights are split; a shallower model has no depth to lose a gradient in
     RATIO = 300  # between the last weights' norm and the first's; embeddings and zero-initialised blocks reach 100
     AT_START = 100  # the same ratio on the first batch, below which the model was built soundly
+    WEAK = 0.5  # of a constant's loss is saved on the training set; a better model may just have settled
 
     def judge(self, fit: Record) -> Finding | None:
         if fit.adversarial:
@@ -46,8 +47,13 @@ class VanishingGradients(Check):
         if np.median([curve.values[0] for curve in late]) < self.AT_START * early.values[0]:
             # The model was built soundly. If it has since collapsed to one answer, then that is the fault.
             skill = fit.optional(Skill, "train")
-            if boldest_step(fit) or (skill and not skill.is_related) or (fit.skill and fit.skill.is_chance):
+            if (skill and not skill.is_related) or (fit.skill and fit.skill.is_chance):
                 return None
+            if sentence := boldest_step(fit):
+                message += f" They were in balance on the first batch. {sentence}"
+                level = WARNING if skill and skill.gain < self.WEAK else NOTE
+                advice = "Start again with a lower learning rate (lr_find)."
+                return self.found(listed(names[:count]), message, advice, step=step, level=level)
         return self.found(listed(names[:count]), message, self._advice(fit), step=step)
 
     def _advice(self, fit: Record) -> str:
