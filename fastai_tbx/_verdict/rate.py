@@ -12,7 +12,7 @@ from .._events import tags
 from .record import Record, without_biases
 
 # %% ../../nbs/verdict/rate.ipynb #f97ad3a1
-_BOLD = 0.2  # of a typical weight's size in one step; sound fits of small models reach about 0.1 in their first steps
+_BOLD = 0.2  # of a typical weight's size in one step; nearly all the study's sound fits stay under half of that
 
 
 def boldest_step(fit: Record) -> str:

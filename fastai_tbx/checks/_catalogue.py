@@ -95,7 +95,8 @@ def _section(check: Check) -> list[str]:
 
 def manual() -> str:
     checks = with_built_in()
-    lines = ["# Kinds of finding", "", "`make export` writes this page from the notebooks in `nbs/checks/`.", ""]
+    lines = ["# Kinds of finding", "", "`make export` writes this page from the notebooks in `nbs/checks/`."]
+    lines += ["A limit is a judgement that has been tried on [the study](diagnosis.md#the-study), and may change.", ""]
     lines += ["| Kind | Meaning | Gravest level | In `checkup` |", "|---|---|---|---|"]
     for check in checks:
         meaning, early = (inspect.getdoc(check) or "").partition("\n")[0], "yes" if check.before_training else "no"

@@ -34,7 +34,7 @@ class DeadUnits(Check):
     MOST = 0.7  # of a layer's units; a sound ReLU layer may lose a half
     NEARLY_ALL = 0.9  # of them leave a bottleneck, whatever the width
     FEWEST_LEFT = 8  # units; fewer are a bottleneck too
-    WEAK = 0.5  # of a constant's loss is saved on the training set
+    WEAK = 0.5  # of a constant's loss is saved on the training set; a better model has enough units left
 
     def judge(self, fit: Record) -> Finding | None:
         shares, layers = fit.samples(tags.ACT_DEAD), fit.optional(Layers)

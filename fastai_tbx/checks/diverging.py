@@ -27,20 +27,20 @@ class Diverging(Check):
     lasting, explains = True, ["not_learning", "vanishing_gradients"]
 
     STRETCHES = 20  # the fit is averaged in at most so many, which evens out single batches
-    STRETCH = 5  # steps at least in each
+    STRETCH = 5  # steps at least in each, for the same reason
     OPENING = 10  # steps give the starting loss, since the first may be low by chance
     OPENING_QUANTILE = 0.25  # of those, since the later ones may have blown up already
-    ENDS_AT = 2  # times its start
-    ROSE_TO = 3  # times its start, and has not recovered
+    ENDS_AT = 2  # times its start; a fit that only fails to learn stays near it
+    ROSE_TO = 3  # times its start, and has not recovered; a bold warm-up may reach it, and does recover
     RECOVERED = 0.8  # of its start; a loss that ends lower has made progress
-    SPIKE = 20  # times its start over a stretch, even if it recovers
+    SPIKE = 20  # times its start over a stretch, even if it recovers, since such a step throws away what was learned
     HIGH = 10  # times its start in two batches, so that one odd batch is no spike
-    SCATTER_POWER = 4  # a rise must beat the usual factor between two batches to this power
+    SCATTER_POWER = 4  # a rise must beat the usual factor between two batches to this power, which chance rarely does
     MOST_SCATTER = 1000  # which is capped, since a diverging loss scatters too
-    RELAPSE = 0.6  # of its final value was reached by a loss that is back at a constant's
+    RELAPSE = 0.6  # of its final value was reached by a loss that is back at a constant's; noise does not dip so far
     GRADIENT = 100  # times its start; warm-up raises the gradient norm by far less
     BELOW_ZERO = 20  # times its starting size; a likelihood goes below zero by far less
-    VALIDATION = 10  # times its best; overfitting stays below that
+    VALIDATION = 10  # times its best; overfitting rarely goes so far
 
     def judge(self, fit: Record) -> Iterator[Finding]:
         if fit.adversarial:

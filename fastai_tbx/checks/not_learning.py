@@ -28,7 +28,7 @@ class NotLearning(Check):
 
     ALWAYS = 0.998  # of the predictions are one class; a stray one among hundreds changes nothing
     FEWEST_MISSED = 5  # targets of other classes; fewer may all be hard
-    MEMORISED = 0.1  # of a constant's loss is saved on the training set
+    MEMORISED = 0.1  # of a constant's loss is saved on the training set, so the optimizer works
 
     def judge(self, fit: Record) -> Finding | None:
         skill, split = fit.skill, "validation" if fit.has(Skill, "valid") else "training"

@@ -34,15 +34,17 @@ class Overfitting(Check):
     probes, lasting = [DATA_MEASURES], True
 
     EPOCHS = 3  # of rise; two are often noise
-    RISE = 0.15  # of the best validation loss
+    RISE = 0.15  # of the best validation loss; it wanders by less from epoch to epoch
     OF_UNTRAINED = 0.05  # of the untrained loss too, since a loss near zero doubles with one wrong item
     SHORT = 5  # epochs; a rise over fewer must be twice that share
     FALL = 0.1  # of the training loss meanwhile, or the model is not learning anything by heart
-    PARTS = 4  # that fall is between the first and the last of these
-    STEADY = 0.7  # correlation between the epochs and the ranks of their losses
+    PARTS = 4  # that fall is between the first and the last of these, which evens out batches
+    STEADY = 0.7  # correlation between the epochs and the ranks of their losses; a single bad epoch gives less
     LONG = 8  # epochs; a longer rise may be noisy or level off, if it never comes back
     LONG_IF_FEW = 15  # the same for a validation set of a few items
-    STAYS = 0.1  # above its three best values throughout the second half of such a rise
+    STAYS = (
+        0.1  # above its three best values throughout the second half of such a rise, so one lucky epoch is not the bar
+    )
     MILD = 0.3  # of the best loss; a smaller rise that leaves the accuracy as it was does no harm
 
     def judge(self, fit: Record) -> Finding | None:

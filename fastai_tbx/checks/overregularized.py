@@ -31,9 +31,9 @@ class Overregularized(Check):
     SOME = 0.02  # the same sum, below which wd cannot be why weights shrink
     WEAK = 0.5  # of a constant's loss is saved; also the bar with BatchNorm, which undoes a weight's size
     GOOD = 0.85  # of it is saved; then smaller weights did no harm
-    SHRUNK = 0.8  # of its first norm is left of half the weights
+    SHRUNK = 0.8  # of its first norm is left of half the weights; weights that learn tend to grow
     SHRUNK_WITHOUT_WD = 0.5  # the same, where only a penalty in the loss can be the cause
-    SMALLEST = 0.6  # is left of at least one
+    SMALLEST = 0.6  # is left of at least one, so that a slight settling of all does not count
 
     def judge(self, fit: Record) -> Finding | None:
         if fit.adversarial:

@@ -48,24 +48,24 @@ class SplitMismatch(Check):
 
     UNSEEN = 0.05  # of the validation targets are of classes that training lacks, beyond what rare classes explain
     ABSENT = 0.45  # of the training targets are of classes that validation lacks, which is one of two even classes
-    RATIO = 2.2  # between the inputs' spreads is gross; a missing Normalize gives about 4, and augmentation under 2
-    SHIFT = 3  # standard deviations between their means is gross
-    COLUMN_SHIFT = 6  # likewise for the one column that differs the most
+    RATIO = 2.2  # between the inputs' spreads is gross; a missing Normalize changes it more than augmentation does
+    SHIFT = 3  # standard deviations between their means is gross: the two hardly overlap
+    COLUMN_SHIFT = 6  # likewise for the one column that differs the most, which is the extreme of many
     TARGET_GAP = 20  # either of the two is gross for targets, which drift more than inputs
     SLIGHT_RATIO = 1.25  # a smaller difference in spread that can still do harm
-    SLIGHT_SHIFT = 0.3  # and in mean
-    SLIGHT_TARGET_RATIO = 2  # the same for targets
-    SLIGHT_TARGET_SHIFT = 1  # and for their mean
+    SLIGHT_SHIFT = 0.3  # and in mean; these count only if validation suffers throughout
+    SLIGHT_TARGET_RATIO = 2  # the same for targets, which drift more
+    SLIGHT_TARGET_SHIFT = 1  # and for their mean, likewise
     LEARNED = 0.15  # of a constant's loss is saved in training; a weaker model cannot show harm
-    GAP = 0.2  # less of it is saved in validation
-    WORSE = 1.5  # times the training loss, or its error rate, is harm
+    GAP = 0.2  # less of it is saved in validation; sound fits have a smaller gap
+    WORSE = 1.5  # times the training loss, or its error rate, is harm; a gain alone depends on the split's constant
     ERROR_MARGIN = 0.05  # more errors besides, since a small rate is noisy
     ONCE_GOOD = 0.1  # of a constant's loss was saved in validation at some time; so the gap is overfitting
     RENUMBERED = 0.1  # of accuracy is gained by renumbering the classes; a confused pair of classes gives less
-    SIGNIFICANT = 8  # squared standard errors of that gain
+    SIGNIFICANT = 8  # squared standard errors of that gain, since the best of many renumberings gains by chance
     IN_TRAINING = 0.25  # of that gain at most comes from renumbering in training, or the model is just confused
     RELATED = 6  # standard errors between predictions and targets in training show that the model has learned
-    UNRELATED = 1 / 3  # of that at most is left in validation
+    UNRELATED = 1 / 3  # of that at most is left in validation; overfitting leaves more
 
     def judge(self, fit: Record) -> Iterator[Finding]:
         if not fit.settings.validates:

@@ -27,12 +27,12 @@ class Stalled(Check):
 
     SMALL = 3e-5  # of a weight's size in a step; about 1e-3 is healthy
     SMALL_IF_POOR = 2e-4  # the same for a model that is worse than a constant, and so has far to go
-    PARTS = 3  # the mean loss of the first of these is compared with that of the last
-    FALL = 0.05  # of the loss between them is progress
+    PARTS = 3  # the mean loss of the first of these is compared with that of the last, which evens out batches
+    FALL = 0.05  # of the loss between them is progress, and not noise
     TRAINED = 0.3  # of a constant's loss is saved; the model came trained, and need not move
     SOLVED = 0.9  # of it is saved; the rest of the schedule was not needed
     DECAYED = 500  # times under its peak, a rate does next to nothing
-    IDLE = 0.6  # of the fit; a one-cycle or cosine schedule spends a twentieth there
+    IDLE = 0.6  # of the fit; a one-cycle or cosine schedule spends only its last steps there
 
     def judge(self, fit: Record) -> Finding | None:
         if fit.adversarial:

@@ -34,12 +34,12 @@ class TargetMismatch(Check):
     SEVERAL = 0.1  # of the items have several labels; a few may be slips
     DISORDER = 0.5  # consecutive numbers' inputs are this far apart, over any two's; 1 is no order at all
     DISORDER_OF_FEW = 0.7  # the same among few numbers, of which most pairs are neighbours
-    FEW = 5  # distinct numbers
+    FEW = 5  # distinct numbers; among more, most pairs are not neighbours
     LARGER = 20  # times the first outputs; Adam needs thousands of steps to grow that much
     SMALLER = 10  # times under the first outputs, whose noise then swamps the targets
     LEARNED = 0.25  # of a constant's loss is saved; then the scale did no harm
-    HUGE = 100  # a target's size that is reported even before training
-    TINY = 1e-3  # likewise
+    HUGE = 100  # a target's size that hardly any fit reaches, so it is reported even before training
+    TINY = 1e-3  # likewise, for one that is lost in the outputs' noise
     ALL_EQUAL = 64  # items; fewer may share a target by chance
 
     def judge(self, fit: Record) -> Iterator[Finding]:

@@ -27,7 +27,7 @@ class VanishingGradients(Check):
     explains = ["not_learning"]
 
     PARTS = 4  # into which the weights are split; a shallower model has no depth to lose a gradient in
-    RATIO = 300  # between the last weights' norm and the first's; embeddings and zero-initialised blocks reach 100
+    RATIO = 300  # between the last weights' norm and the first's; sound models differ many times over too
     AT_START = 100  # the same ratio on the first batch, below which the model was built soundly
     WEAK = 0.5  # of a constant's loss is saved on the training set; a better model may just have settled
 
