@@ -42,9 +42,7 @@ class Overfitting(Check):
     STEADY = 0.7  # correlation between the epochs and the ranks of their losses; a single bad epoch gives less
     LONG = 8  # epochs; a longer rise may be noisy or level off, if it never comes back
     LONG_IF_FEW = 15  # the same for a validation set of a few items
-    STAYS = (
-        0.1  # above its three best values throughout the second half of such a rise, so one lucky epoch is not the bar
-    )
+    STAYS = 0.1  # above its three best values, all through such a rise's second half; the best one may be luck
     MILD = 0.3  # of the best loss; a smaller rise that leaves the accuracy as it was does no harm
 
     def judge(self, fit: Record) -> Finding | None:
