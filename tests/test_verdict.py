@@ -75,8 +75,13 @@ def test_a_kind_that_could_not_have_fired_is_not_listed_as_checked(run):
 
 
 def test_three_rises_in_four_epochs_are_overfitting(run):
-    found = judged(vectors(net(nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), width=512), n=300, noise=2), run, 4, 4e-3)
-    assert "overfitting" in found.checked
+    set_seed(0)
+    x = torch.randn(300, 8)
+    y = (x[:, :3] + 0.8 * torch.randn(300, 3)).argmax(1)
+    rows = [*range(200), *list(range(200, 300)) * 4]  # an epoch shows each training item four times
+    model = net(nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), width=256)()
+    [finding] = judged(tensor_learner(x[rows], y[rows], model, 200, 16), run, 4, 3e-3)
+    assert finding.kind == "overfitting" and "over 3 epochs" in finding.message
 
 
 def test_a_language_model_whose_last_batch_is_short_is_still_scored(run):
@@ -369,6 +374,13 @@ def test_advice_does_not_ask_for_a_callback_that_is_there(tmp_path):
     assert early.advice.startswith("Add SaveModelCallback") and "EarlyStoppingCallback" not in early.advice
     assert "GradientClip" in judged(vectors(net()), tmp_path / "b", lr=10)[0].advice
     assert "GradientClip" not in judged(vectors(net()), tmp_path / "c", lr=10, cbs=[GradientClip()])[0].advice
+
+
+@pytest.mark.parametrize("lr, is_bold", [(3e-3, False), (3e-2, True)])
+def test_large_steps_add_to_the_advice_on_overfitting(run, lr, is_bold):
+    [finding] = judged(vectors(net(width=512), n=300, noise=0.8), run, 20, lr)
+    assert finding.kind == "overfitting" and finding.advice.startswith("Stop earlier")
+    assert ("lower learning rate" in finding.advice) == is_bold
 
 
 def test_dead_units_are_a_note_where_they_do_no_harm(run):

@@ -9,10 +9,7 @@ __all__ = ['ConstantInput']
 import re
 from collections.abc import Iterator
 
-from fastai_tbx._events.evidence import (
-    DATA_MEASURES,
-    Inputs,
-)
+from .._events.evidence import DATA_MEASURES, Inputs
 from .._verdict.findings import ERROR, WARNING, Finding
 from .._verdict.record import Record
 from ..check import Check

@@ -9,12 +9,7 @@ __all__ = ['DeadUnits']
 import math
 
 from .._events import tags
-from fastai_tbx._events.evidence import (
-    DATA_MEASURES,
-    SETUP_MEASURES,
-    Layers,
-    Skill,
-)
+from .._events.evidence import DATA_MEASURES, SETUP_MEASURES, Layers, Skill
 from .._verdict.findings import NOTE, WARNING, Finding, listed
 from .._verdict.rate import boldest_step
 from .._verdict.record import Curve, Record

@@ -9,10 +9,7 @@ __all__ = ['OutputMismatch']
 import math
 from collections.abc import Iterator
 
-from fastai_tbx._events.evidence import (
-    SETUP_MEASURES,
-    Wiring,
-)
+from .._events.evidence import SETUP_MEASURES, Wiring
 from .._verdict.findings import ERROR, NOTE, WARNING, Finding
 from .._verdict.record import Record
 from ..check import Check

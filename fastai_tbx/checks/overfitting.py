@@ -13,10 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._events import tags
-from fastai_tbx._events.evidence import (
-    DATA_MEASURES,
-    Skill,
-)
+from .._events.evidence import DATA_MEASURES, Skill
 from .._verdict.findings import NOTE, WARNING, Finding
 from .._verdict.rate import boldest_step
 from .._verdict.record import Curve, Record
@@ -94,14 +91,14 @@ class Overfitting(Check):
         return bool(is_steady or (is_long and stays_up))
 
     def _advice(self, fit: Record) -> str:
+        if fit.settings.keeps_best:
+            advice = "SaveModelCallback chooses the epoch by its own measure. To do better,"
+        elif fit.settings.stops_early:
+            advice = "Add SaveModelCallback, since early stopping keeps the last weights and not the best; or"
+        else:
+            advice = "Stop earlier (EarlyStoppingCallback, SaveModelCallback), or"
+        advice += " add data, augmentation, dropout or wd."
         skill = fit.optional(Skill, "valid")
         if skill and skill.gain < 0 and (sentence := boldest_step(fit)):
-            return f"{sentence} Start again with a lower learning rate (lr_find)."
-        regularize = "add data, augmentation, dropout or wd."
-        if fit.settings.keeps_best:
-            return f"SaveModelCallback chooses the epoch by its own measure. To do better, {regularize}"
-        if fit.settings.stops_early:
-            return (
-                f"Add SaveModelCallback, since early stopping keeps the last weights and not the best; or {regularize}"
-            )
-        return f"Stop earlier (EarlyStoppingCallback, SaveModelCallback), or {regularize}"
+            advice += f" {sentence} Try a lower learning rate too (lr_find)."
+        return advice

@@ -10,11 +10,7 @@ import math
 from collections.abc import Iterator
 
 from .._events import tags
-from fastai_tbx._events.evidence import (
-    DATA_MEASURES,
-    Skill,
-    Splits,
-)
+from .._events.evidence import DATA_MEASURES, Skill, Splits
 from .._verdict.findings import NOTE, WARNING, Finding, listed
 from .._verdict.record import Record
 from ..check import Check

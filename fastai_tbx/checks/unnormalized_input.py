@@ -12,11 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._events import tags
-from fastai_tbx._events.evidence import (
-    SETUP_MEASURES,
-    Intake,
-    Weights,
-)
+from .._events.evidence import SETUP_MEASURES, Intake, Weights
 from .._verdict.findings import Finding
 from .._verdict.record import Record
 from ..check import Check
