@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that reading a run needs neither torch nor fastai.
 _MODULES = {
+    "_audit.audit": "Audit audit",
+    "_audit.mending": "apply_fixes",
     "callback": "TensorBoardCallback default_probes",
     "check": "Check",
     "_checkup": "checkup",

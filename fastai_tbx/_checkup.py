@@ -13,7 +13,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,16 @@ from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from fastcore.foundation import L
 
-from ._console import told, warn
+from ._console import printable, told, warn
 from ._events.folder import Folder
 from ._loop.shadow import LoopCallback
 from ._observe import compat, loaders
 from ._observe.model import device_for_fit, has_sharded_weights, named_parameters
+from ._reading.names import names_of
+from ._reading.reader import Reader
 from ._twin.callbacks import cast_for, is_own
 from ._twin.generators import kept_random
-from ._twin.own_loaders import rehearsal_loader
+from ._twin.own_loaders import rehearsal_loader, rehearsed_rows
 from ._twin.twin import Twin, twin_of
 from ._verdict.findings import Finding, Findings
 from .callback import TensorBoardCallback
@@ -110,6 +112,18 @@ def _raised_by(callbacks: list[Any], error: Exception) -> list[str]:
     return [type(cb).__name__ for cb in callbacks if id(cb) in running and is_own(cb)]
 
 
+def _unreadable(learn: Learner) -> str:
+    "A sentence on the first of the rehearsal's items that cannot be read."
+    with suppress(ValueError), twin_of(learn, reads=True) as twin:  # a loader may have no items
+        for ds_idx, (split, limit) in enumerate(zip(("training", "validation"), _ITEMS)):
+            reader = Reader(twin.learn.dls, ds_idx)
+            pieces = reader.read(rehearsed_rows(reader.dl, limit))
+            if bad := next((piece for piece in pieces if piece.error), None):
+                [name] = names_of(reader.dl.dataset, bad.indices)
+                return printable(f"The {split} item {name} cannot be read. audit(learn) lists all such items.")
+    return ""
+
+
 def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
     "Leave the findings with `doctor`, and return the warnings."
     folder, autocast = Folder(f"memory://checkup/{os.urandom(8).hex()}"), _Autocast(learn)
@@ -130,6 +144,9 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
         try:
             _prepare(learn, twin, cast.copies).fit(1, cbs=ours)
         except Exception as error:
+            if culprit := _unreadable(learn):
+                error.add_note(culprit)
+                raise
             left_out = {*cast.partial, *_raised_by(cast.copies, error)}
             left_out |= {"the model's hooks"} if twin.copier.has_left_hooks else set()
             if strict or not left_out:  # a fit would raise it too

@@ -6,10 +6,12 @@
 __all__ = ['TensorBoardCallback', 'default_probes', 'Probe', 'SyncWriter', 'DistributedTestDL', 'ActivationStats',
            'ClassificationCharts', 'Doctor', 'GraphExport', 'HParams', 'ItemLosses', 'NonFiniteWatch', 'ParameterStats',
            'SamplePredictions', 'StepInspector', 'Throughput', 'TrainSetMetrics', 'TensorBoardProjectorCallback',
-           'export_graph', 'projector_word_embeddings', 'tensorboard_log', 'Check', 'Finding', 'Report', 'Run',
-           'checkup', 'diagnose', 'read_run', 'read_runs']
+           'export_graph', 'projector_word_embeddings', 'tensorboard_log', 'Audit', 'Check', 'Finding', 'Report', 'Run',
+           'apply_fixes', 'audit', 'checkup', 'diagnose', 'read_run', 'read_runs']
 
 # %% ../nbs/all.ipynb #0911dbf6
+from ._audit.audit import Audit, audit
+from ._audit.mending import apply_fixes
 from ._checkup import checkup
 from .callback import TensorBoardCallback, default_probes
 from .check import Check
@@ -39,5 +41,5 @@ _all_ = [
     ActivationStats, ClassificationCharts, Doctor, GraphExport, HParams, ItemLosses, NonFiniteWatch, ParameterStats,
     SamplePredictions, StepInspector, Throughput, TrainSetMetrics, TensorBoardProjectorCallback,
     export_graph, projector_word_embeddings, tensorboard_log,
-    Check, Finding, Report, Run, checkup, diagnose, read_run, read_runs,
+    Audit, Check, Finding, Report, Run, apply_fixes, audit, checkup, diagnose, read_run, read_runs,
 ]  # fmt: skip

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._console import printable, say, warn
+from ._events.markdown import as_cell
 
 if TYPE_CHECKING:
     from fastai_tbx._verdict.findings import Findings
@@ -127,8 +128,8 @@ def _doctor_of_many(args: argparse.Namespace, log_dirs: dict[str, str]) -> int:
 def _cell(value: Any, for_csv: bool) -> str:
     if isinstance(value, float):
         return f"{value:.{7 if for_csv else 4}g}" if math.isfinite(value) or not for_csv else _cell(str(value), True)
-    if isinstance(value, str) and for_csv:  # a spreadsheet would run a cell that starts like a formula
-        return "'" + value if value.lstrip().startswith(tuple("=+-@")) or value.startswith(tuple("\t\r")) else value
+    if isinstance(value, str) and for_csv:
+        return as_cell(value)
     return printable(str(value))
 
 

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from ._console import warn
 from ._directions import best_index
 from ._events import tags
-from ._events.facts import FitEnd, FitStart, Logged, Restored, Suspects, from_format_1
+from ._events.facts import Audited, FitEnd, FitStart, Logged, Restored, Suspects, from_format_1
 from ._events.folder import Folder, LogDir, is_event_file
 from ._events.names import NEWEST_HPARAMS
 from ._events.reader import Reader
@@ -77,6 +77,14 @@ class Run:
         "The latest fit's most suspect items, as `ItemLosses.to_frame` gave them. `.attrs` says how they were ranked."
         saved = [Suspects.load(fields) for _, tag, fields in self._facts if tag == Suspects.tag()]
         return (saved[-1] if saved else Suspects()).frame()
+
+    def _audit(self) -> Audited | None:
+        return next((Audited.load(fields) for _, tag, fields in reversed(self._facts) if tag == Audited.tag()), None)
+
+    @property
+    def audit(self) -> pd.DataFrame:
+        "The rows of the latest `Audit.to_frame` that have an issue; none if there has been no audit."
+        return pd.DataFrame((self._audit() or Audited()).columns, dtype=object).infer_objects()
 
     @property
     def status(self) -> str:

@@ -210,6 +210,8 @@ class Fit:
             self._begin_epoch()
         elif part is Part.TRAIN:
             self.progress.epoch_length, self.clock = loaders.batches(self.learn.dl), time.perf_counter()
+        if part in (Part.TRAIN, Part.VALIDATE) and self.progress._order:
+            return self.progress._order.following()
         return self._watching() if part is Part.BATCH and self.watchers else nullcontext()
 
     @contextmanager

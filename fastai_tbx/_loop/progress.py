@@ -94,7 +94,7 @@ class Progress:
             with unobserved():
                 each = [scores for head in self.reading.heads if (scores := head.read(self.learn.pred, self.learn.yb))]
                 if each and all(len(scores.target) == items_in(self.batch) for scores in each):
-                    self._item_losses = total_item_losses(each)
+                    self._item_losses = total_item_losses(each, self.learn.loss)
         return self._item_losses
 
     def is_sampled(self, every: int | None) -> bool:

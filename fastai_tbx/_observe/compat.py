@@ -7,7 +7,7 @@ __all__ = ['no_torch_function', 'no_autocast', 'has_storage', 'foreach_norm', 's
            'BatchNorm', 'Dropout', 'default_store', 'CHILDREN', 'PARAMETERS', 'BUFFERS', 'COMPILED_CALL',
            'COMPILED_CHILD', 'HOOKS', 'WITH_EVENTS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far',
            'result_shape', 'version', 'is_enabled', 'OperatorMode', 'start_epoch', 'knows_its_types', 'teach_types',
-           'epoch_order', 'as_validation', 'schedule_ends']
+           'epoch_order', 'rows_of', 'schedule_ends']
 
 # %% ../../nbs/observe/compat.ipynb #b104298a
 import inspect
@@ -122,9 +122,9 @@ def epoch_order(dl: Any) -> list[int]:
     return indices
 
 
-def as_validation(lists: Any, rows: list[int]) -> Any:
-    "The `rows` of a `TfmdLists`, which its transforms will treat as validation items."
-    return lists._new(lists._get(rows), split_idx=1)
+def rows_of(lists: Any, rows: list[int], split_idx: int | None) -> Any:
+    "The `rows` of a `TfmdLists`, which its transforms will treat as items of that split."
+    return lists._new(lists._get(rows), split_idx=split_idx)
 
 
 def schedule_ends(sched: Callable[[float], Any]) -> list[Any]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._directions import best_index, direction
 from .._events import tags
-from .._events.facts import FitStart, Restored
+from .._events.facts import Audited, FitStart, Restored
 from .axes import counted, number
 from .curves import Chart, Line, Mark
 from .layers import STATISTICS, HeatMap, heat_map
@@ -149,6 +149,10 @@ class RunView:
     @cached_property
     def suspects(self) -> Exhibit | None:
         return exhibit(self.run, tags.SUSPECTS, "The most suspect")
+
+    @property
+    def audit(self) -> Audited | None:
+        return self.run._audit()
 
     @cached_property
     def exhibits(self) -> list[Exhibit]:

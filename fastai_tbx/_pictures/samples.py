@@ -15,16 +15,17 @@ from .._events import summaries
 from .._events.markdown import table
 from .._observe import kinds
 from . import vision
-from .values import Sample, headed
+from .values import Sample, as_typed, headed
+from .._reading.tables import own_values
 
 # %% ../../nbs/pictures/samples.ipynb #77e9b08d
 def from_decoded(x: Any, y: Any, samples: Any, outs: Any) -> list[Sample]:
     "Samples from the four values of a loader's `show_results(show=False)`."
     if samples is None:  # two `Tabular`s, with the targets and with the predictions
-        given, predicted = (table.new(table.items).decode().items for table in (x, y))
-        inputs, targets = given[list(x.x_names)], given[list(x.y_names)]
-        predictions = predicted[list(x.y_names)].add_suffix(" prediction")
-        return [Sample(*rows) for rows in zip(*(part.to_dict("records") for part in (inputs, targets, predictions)))]
+        given, predicted = own_values(x), own_values(y)[list(x.y_names)].add_suffix(" prediction")
+        inputs = given[[name for name in x.x_names if name in given]].map(as_typed)
+        parts = inputs, given[list(x.y_names)], predicted
+        return [Sample(*rows) for rows in zip(*(part.to_dict("records") for part in parts))]
     n_inp = len(x) if type(x) is tuple else 1
     if kinds.is_a(x, kinds.NOISE):  # a GAN's noise, from which no particular target follows
         return [Sample({}, headed("real", sample[1:]), headed("generated", out)) for sample, out in zip(samples, outs)]

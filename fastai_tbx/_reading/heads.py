@@ -159,10 +159,21 @@ class Scores:
         return self[(slice(None), *coordinates(tuple(shape), most, self.target.device))]
 
 # %% ../../nbs/reading/heads.ipynb #f54437bf
-def total_item_losses(each: list[Scores]) -> Tensor:
-    "The sum over several heads, of those that have a target for the item."
+def _summed(each: list[Scores]) -> Tensor:
     if len(each) == 1:
         return each[0].item_losses()
     losses = torch.stack([scores.item_losses() for scores in each])
     idle = losses == -math.inf
     return losses.where(~idle, 0).sum(0).where(~idle.all(0), -math.inf)
+
+
+def total_item_losses(each: list[Scores], batch_loss: Tensor | None = None) -> Tensor:
+    """The sum over several heads, of those that have a target for the item.
+
+    A target that is NaN counts for nothing, unless `batch_loss` shows that the fit's loss does not leave it out."""
+    losses = _summed(each)
+    for target in (scores.target for scores in each if scores.target.is_floating_point()):
+        if batch_loss is not None:
+            is_sound = target.isfinite().reshape(len(target), -1).all(1) | plain(batch_loss).isfinite().all()
+            losses = losses.where(is_sound, math.nan)
+    return losses

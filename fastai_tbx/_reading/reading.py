@@ -73,8 +73,16 @@ def _may_be_labels(output: Output, target: Tensor, levels: int) -> bool:
     return levels <= 2 if output.squashed else levels == 2 and bool(output.values.min() < 0)
 
 
-def _candidates(head: Head, output: Output, target: Tensor) -> Iterator[Head]:
-    "Variants of `head`, the likeliest first."
+def _are_scores(target: Tensor, levels: int, mixed: bool) -> bool:
+    "Whether targets from 0 to 1 are amounts. Labels may be smoothed, and the edge of a mask may be blurred."
+    is_grey = bool(((target > 0.1) & (target < 0.9)).float().mean() > 0.1)
+    if target[0].numel() > 32:
+        return levels > 4 and is_grey
+    return not mixed and (levels > 4 or (levels > 2 and is_grey))
+
+
+def _candidates(head: Head, output: Output, target: Tensor, mixed: bool = False) -> Iterator[Head]:
+    "Variants of `head`, the likeliest first. `mixed` targets are a callback's."
     values, expects = output.values, output.use.expects
     ends = (1, values.ndim - 1) if values.shape[2:] == target.shape[1:] else (values.ndim - 1, 1)
     axes = [axis for axis in dict.fromkeys(ends) if 0 < axis < values.ndim and values.shape[axis] > 1]
@@ -91,10 +99,8 @@ def _candidates(head: Head, output: Output, target: Tensor) -> Iterator[Head]:
             yield replace(head, axis=axis, soft=True, squashed=output.squashed)
     levels = len(target.unique())
     if _may_be_labels(output, target, levels):
-        grey = levels > 4 and values[0].numel() > 32 and ((target > 0.1) & (target < 0.9)).float().mean() > 0.1
-        yield replace(
-            head, task=VALUES if grey else LABELS, axis=1 if values.ndim > 3 else -1, squashed=output.squashed
-        )
+        task = VALUES if _are_scores(target, levels, mixed) else LABELS
+        yield replace(head, task=task, axis=1 if values.ndim > 3 else -1, squashed=output.squashed)
 
 # %% ../../nbs/reading/reading.ipynb #9570bc83
 def _reproduces(scores: Scores, loss: float) -> bool:
@@ -137,7 +143,19 @@ def _tested(head: Head, output: Output, target: Tensor) -> tuple[Head, float]:
     return head, 0.0 if math.isnan(pull) else pull
 
 
-def _find_head(learn: Learner, path: str, output: Output) -> tuple[Head | None, bool]:
+def _is_one_softmax(head: Head, output: Output) -> bool:
+    "Whether all the scores along the head's axis compete. The gradient of each softmax sums to 0 by itself."
+    if head.task != CLASSES or output.gradient is None or head.axis not in output.softmax_axes():
+        return head.task != CLASSES or not output.use.expects or output.gradient is None
+    gradient, values = (t.movedim(head.axis, -1).flatten(0, -2) for t in (output.gradient, output.values))
+    weights = gradient.abs().sum(0)
+    before = weights.cumsum(0)
+    is_border = gradient.cumsum(1).abs().sum(0) < 1e-3 * torch.minimum(before, before[-1] - before)
+    is_left_out = weights[values.argmax(1)] == 0  # the loss does not read a score that comes out on top
+    return not (is_border.any() or is_left_out.any())
+
+
+def _find_head(learn: Learner, path: str, output: Output, mixed: bool) -> tuple[Head | None, bool]:
     "The head of the output at `path`, and whether it reproduces the loss."
     loss_func, loss = own_loss(learn), float(learn.loss.mean())
     ignored = getattr(getattr(loss_func, "func", loss_func), "ignore_index", -100)
@@ -145,7 +163,7 @@ def _find_head(learn: Learner, path: str, output: Output) -> tuple[Head | None, 
     for name, whole in named_tensors(learn.yb):
         start = Head(path, name, CLASSES, ignored=ignored, threshold=getattr(loss_func, "thresh", 0.5))
         target = output.window.of_target(plain(whole))
-        for candidate in _candidates(start, output, target) if target.ndim and target.numel() else ():
+        for candidate in _candidates(start, output, target, mixed) if target.ndim and target.numel() else ():
             head, pull = _tested(candidate, output, target)
             if pull < 0 or (scores := head.read(learn.pred, learn.yb)) is None:
                 continue
@@ -156,7 +174,7 @@ def _find_head(learn: Learner, path: str, output: Output) -> tuple[Head | None, 
             declared = is_standard(loss_func) and output.use.expects and not head.shift and along
             # A survival loss pulls a risk towards the event, which is only one of its targets.
             is_plain = head.task != LABELS or output.use.expects or len(tensors(learn.yb)) == 1
-            if pull > strongest and ((pull > 0.85 and is_plain) or declared):
+            if pull > strongest and (declared or (pull > 0.85 and is_plain and _is_one_softmax(head, output))):
                 best, strongest = head, pull
     return best, False
 
@@ -215,12 +233,21 @@ class Reading:
             if tensor.grad_fn in users:
                 tensor.register_hook(self.outputs[path].keep)
 
+    def decide(self, view: Learner) -> None:
+        "Outside a fit: read a batch whose forward a twin has just run, with gradients."
+        self._listen(view)
+        outputs = [tensor for tensor in tensors(view.pred) if tensor.requires_grad]
+        if outputs and view.loss_grad.requires_grad:
+            torch.autograd.grad(view.loss_grad.mean(), outputs, allow_unused=True)
+        self.after_backward(view)
+        self.outputs = {}
+
     def after_backward(self, learn: Learner) -> None:
         for path, output in self.outputs.items():
             with unobserved():
                 if output.gradient is not None and not output.gradient.isfinite().all():  # as when fp16 overflows
                     output.gradient = None
-                output.head, reproduces = _find_head(learn, path, output)
+                output.head, reproduces = _find_head(learn, path, output, self.replaced.get(True, Replaced()).targets)
             self.exact |= reproduces and is_standard(learn.loss_func)
         # Where a gradient arrives, it tells the output that the loss used from a copy of it.
         found = [output for output in self.outputs.values() if output.head]

@@ -57,6 +57,7 @@ KINDS = [
     "still_improving",
     "unpredicted_class",
     "underfitting",
+    "wrong_labels",
 ]
 
 # %% ../../nbs/checks/catalogue.ipynb #a4518631

@@ -9,7 +9,7 @@ __all__ = ['Nonfinite']
 import numpy as np
 
 from .._events import tags
-from .._events.facts import Origin
+from .._events.facts import Origin, Spoiled
 from .._verdict.findings import ERROR, Finding
 from .._verdict.record import Record
 from ..check import Check
@@ -27,7 +27,8 @@ class Nonfinite(Check):
 
     def judge(self, fit: Record) -> Finding | None:
         if origin := fit.optional(Origin):
-            return self.found(origin.module, origin.message, origin.advice, step=origin.step)
+            culprits = self._named(fit, "train", "It is in training") if origin.phase == "input" else ""
+            return self.found(origin.module, origin.message + culprits, origin.advice, step=origin.step)
         watched = [tag for tag in (tags.RAW_LOSS, tags.TOTAL_GRAD_NORM, tags.VALID_LOSS) if fit.has(tag)]
         if not watched:
             raise self.unchecked("the fit has no loss that we know")
@@ -41,4 +42,12 @@ class Nonfinite(Check):
         else:
             advice = "A fit with NonFiniteWatch names the module in which it arises."
         message = f"{fit.tag(tag)} became {spoiled[tag].values[0]}."
+        if tag == tags.VALID_LOSS:
+            message += self._named(fit, "valid", "It comes from validation")
         return self.found(fit.tag(tag), message, advice, step=spoiled[tag].steps[0])
+
+    def _named(self, fit: Record, split: str, opening: str) -> str:
+        if (spoiled := fit.optional(Spoiled, split)) is None:
+            return ""
+        more = f" and {spoiled.count - len(spoiled.names):,} more" if spoiled.count > len(spoiled.names) else ""
+        return f" {opening} item{'s' * (spoiled.count > 1)} {', '.join(spoiled.names)}{more}."

@@ -23,6 +23,7 @@ from .._observe.tensors import map_tensors, named_tensors, tensors
 from .._pictures.values import Sample, headed
 from .._reading.classes import vocab_of
 from .._reading.heads import CLASSES, VALUES
+from .._reading.names import text_of
 from .._twin.copying import Copier
 from .._twin.generators import kept_random
 from .._twin.own_loaders import own_loader
@@ -132,10 +133,12 @@ def sample_of(learn: Learner, dl: Any, item: Item) -> Sample:
     verdicts = [answer for answer in item.answers if answer.right is not None and answer.confidence is not None]
     if verdicts and item.output is None:
         right = torch.stack([answer.right for answer in verdicts if answer.right is not None]).mean().item()
-        sample.right = right == 1
+        sample.right = None if is_mask else right == 1  # hardly any mask is right in every pixel
         if verdicts[0].target.numel() > 1 and (verdicts[0].head.task == CLASSES or verdicts[0].target.ndim > 2):
             sample.notes["right"] = f"{int(right * 1000) / 10:g}%" if right >= 0 else "nothing counts"
         sample.notes["confidence"] = f"{min(float(answer.confidence or 0) for answer in verdicts):.0%}"
+    if item.index is not None and (typed := text_of(dl.dataset, item.index)) is not None:
+        sample.inputs[next(iter(sample.inputs))] = typed
     sample.notes, sample.normalization = sample.notes | item.notes, None if decoded else normalization_of(dl)
     sample.shapes = {small[1:]: whole[1:] for small, whole in item.shapes.items() if whole[0] == 1} | item.shapes
     return sample

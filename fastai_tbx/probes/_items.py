@@ -53,6 +53,7 @@ class Item:
     decoded: tuple[Any, ...] | None = None  # what the loss makes of that output
     shapes: dict[tuple[int, ...], tuple[int, ...]] = field(default_factory=dict)  # before shrinking, by that after
     notes: dict[str, str] = field(default_factory=dict)
+    index: int | None = None  # in its dataset, if that is proved
     is_decodable: bool = True  # its loader's decoders can make sense of it
 
     def keep(self, value: Any, value_bytes: int = 0, to_decode: bool = True) -> Any:

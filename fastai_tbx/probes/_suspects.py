@@ -14,9 +14,9 @@ from fastai.learner import Learner
 
 from .._observe import loaders
 from .._pictures.values import Sample
+from .._reading.reader import Reader, as_batch
 from .._reading.reading import Reading
 from .._twin.kept import Batch
-from .._twin.own_loaders import subset_loader
 from .._twin.twin import twin_of
 from ._decoding import decoder, sample_of
 from ._items import Item, item_of
@@ -26,15 +26,21 @@ Items = dict[tuple[str, int], Item]  # by split and index
 
 # %% ../../nbs/probes/suspects.ipynb #c7b7353a
 def read_items(learn: Learner, reading: Reading, frame: pd.DataFrame) -> Items:
-    "The items in the rows of `frame`, with what the model now makes of them."
-    items = {}
+    "Those items in the rows of `frame` that can be read, with what the model now makes of them."
+    items, predicts = {}, reading.heads and not any(reading.replaced.get(False, ()))  # no callback runs here
     with twin_of(learn, reads=True) as twin:
         twin.evaluate()
-        for split, index in zip(frame.split, frame["index"]):
-            given = tuple(next(iter(subset_loader(twin.learn.dls, SPLITS.index(split), [index]))))
-            xb, yb = twin.split(given)
-            pred = () if any(reading.replaced.get(False, ())) else twin.predict(xb)  # no callback runs here
-            items[split, index] = item_of(learn, Reading(reading.heads), False, Batch(given, xb, yb), pred, 0)
+        for split, rows in frame.groupby("split"):
+            reader = Reader(twin.learn.dls, SPLITS.index(split))
+            for piece in (
+                piece for index in rows["index"].tolist() for piece in reader.read([index]) if not piece.error
+            ):
+                given = as_batch(piece.batch)
+                xb, yb = twin.split(given)
+                pred = twin.predict(xb) if predicts else ()
+                items[split, piece.indices[0]] = item_of(
+                    learn, Reading(reading.heads), False, Batch(given, xb, yb), pred, 0
+                )
     return items
 
 
@@ -52,6 +58,8 @@ def samples_of(learn: Learner, frame: pd.DataFrame, items: Items, has_labels: bo
     for ds_idx, split in enumerate(SPLITS):
         if keys := [key for key in rows if key[0] == split and key in items]:
             with decoder(learn, loaders.local(learn.dls[ds_idx])) as dl:
+                for key in keys:
+                    items[key].index = key[1]
                 samples |= {key: _captioned(sample_of(learn, dl, items[key]), rows[key], has_labels) for key in keys}
     return [samples[key] for key in rows if key in samples]
 

@@ -6,31 +6,35 @@
 __all__ = ['ItemLosses']
 
 # %% ../../nbs/probes/item_losses.ipynb #86f73fac
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from .._events import tags
-from .._events.facts import Suspects
+from .._events.facts import LabelNoise, Spoiled, Suspects
 from .._loop.member import positive
 from .._observe import loaders
 from .._observe.model import unwrap
 from .._observe.tensors import unobserved
-from .._reading.classes import vocab_of
-from .._reading.heads import CLASSES
 from .._reading.identity import Order
+from .._reading.names import names_of
 from .._reading.reading import Reading
-from .._reading.rows import items_in
+from .._reading.rows import items_in, nonfinite_rows
 from ..probe import Probe
 from . import _suspects as suspects
 from ._item_measures import Measures
-from ._item_table import Ranking, Table
+from ._item_ranking import Ranking
+from ._item_table import LossTable, MarginTable, Table
 from ._items import current_item
 from ._suspects import SPLITS
 
 # %% ../../nbs/probes/item_losses.ipynb #7f30fc35
-_SAVED, _PICTURED = 1000, 9  # items
+_SAVED, _PICTURED, _NAMED = 1000, 9, 5  # items
+_PADDING = -1  # the index of a row that DDP repeats to fill the last batch
 _UNCOLLECTED = 1000  # batches
 _UNKNOWN = "the order in which its loader gives the items is not known"
 
@@ -60,7 +64,8 @@ class ItemLosses(Probe):
         }  # which hold the datasets
 
     def before_fit(self) -> None:
-        if self._model != (model := id(unwrap(self.learn.model))) or self._source is not self.learn:
+        model = id(unwrap(self.learn.model))
+        if self._model != model or self._source is not self.learn or self._ranking.has_diverged:
             self._ranking = Ranking()
         self._source, self._model, self._reading, self._ranking.left_out = self.learn, model, self.this_fit.reading, {}
         self._kept: suspects.Items = {}
@@ -72,11 +77,12 @@ class ItemLosses(Probe):
         dl, ranking = self.learn.dl, self._ranking
         self._split, self._order = SPLITS[not self.learn.training], self.this_fit.order()
         self._measures = Measures(self._reading.heads)
+        self._collected: list[tuple[NDArray[Any], NDArray[Any]]] = []
         dataset, table = getattr(loaders.local(dl), "dataset", None), ranking.tables.get(self._split)
         if not self._order.known or self._split in ranking.left_out:
             self._leave_out(_UNKNOWN if loaders.batches(dl) else "")
-        elif table is None or table.dataset is not dataset or len(table.count) != loaders.items(dl):
-            ranking.tables[self._split] = Table(dataset)
+        elif table and (table.dataset is not dataset or len(table.met) != len(dataset or ())):
+            del ranking.tables[self._split]
         # Rows of the present suspects are kept as they pass, since the dataset may not be read for a picture.
         leading = ranking.top(2 * _PICTURED) if self.this_run.log_dir else []
         self._kept = {key: item for key, item in self._kept.items() if key in leading}
@@ -88,11 +94,13 @@ class ItemLosses(Probe):
         self._order = None
         self._ranking.leave_out(self._split, reason)
 
-    def before_batch(self) -> None:
-        if self._order:
-            self._rows = self._order.rows(self.learn.iter, items_in(self.this_fit.batch))
-            if self._rows is None:
-                self._leave_out("its loader skips items")
+    def _rows(self) -> Sequence[int] | None:
+        "The indices of this batch's items, if they are known."
+        order, batch = self._order, self.learn.iter
+        if order is None or (rows := order.rows(batch, items_in(self.this_fit.batch))) is None:
+            return None
+        own = max(loaders.own_rows(order.dl) - batch * order.batch_items, 0)
+        return rows if own >= len(rows) else [*rows[: int(own)], *[_PADDING] * (len(rows) - int(own))]
 
     def after_loss(self) -> None:
         if self._split == "valid":
@@ -100,7 +108,7 @@ class ItemLosses(Probe):
 
     def after_backward(self) -> None:
         learn, fit = self.learn, self.this_fit
-        if not self._order or (rows := self._rows) is None or not fit.reading.heads:
+        if (rows := self._rows()) is None or not fit.reading.heads:
             return
         if fit.reading.replaced[fit.training].targets:
             return self._leave_out("a callback mixes or replaces its targets")
@@ -109,45 +117,72 @@ class ItemLosses(Probe):
             with unobserved():
                 for row in (row for row, index in enumerate(rows) if index in self._wanted):
                     self._kept[self._split, int(rows[row])] = current_item(learn, fit.reading, fit.batch, row)
-        ends_share = fit.mail.size > 1 and learn.iter == learn.n_iter - 1
-        if ends_share or (len(self._measures.indices) > _UNCOLLECTED and self.sampled):
-            self._collect()
+        if fit.mail.size > 1 and learn.iter == loaders.batches(learn.dl) - 1:
+            # The recorder's gather after this batch makes sure that the message is there in time.
+            fit.mail.post(f"items/{self._split}", (fit.epoch, self._own_pass()))
+        elif len(self._measures.indices) > _UNCOLLECTED and self.sampled:
+            self._own_pass()
 
-    def _words(self) -> Sequence[Any] | None:
-        count, head = self._measures.classes, self._reading.heads[0]
-        if not self._measures.has_margin:
-            return None
-        if head.task == CLASSES or count == 1:
-            return vocab_of(self.learn, max(count, 2), head.target) or range(max(count, 2))
-        labels = vocab_of(self.learn, count, head.target) or range(count)
-        return [word for label in labels for word in (f"not {label}", str(label))]
-
-    def _collect(self) -> None:
-        "Bring what has been measured to the host."
-        if not (self._order and self._measures.indices):
+    def after_batch(self) -> None:
+        "By now the recorder has waited for the device, so reading the loss is free."
+        fit, ranking, rows = self.this_fit, self._ranking, self._rows()
+        if not (fit.training and fit.has_loss):
             return
-        ranking, table = self._ranking, self._ranking.tables[self._split]
-        ranking.averaged, ranking.words = self._measures.has_margin, self._words()
-        if not table.add(*self._measures.collect(), ranking.averaged):
+        was_finite, ranking.loss_is_finite = ranking.loss_is_finite, math.isfinite(fit.loss()[0])
+        if was_finite and not ranking.loss_is_finite and rows is not None and self._order:
+            with unobserved():
+                found = [int(rows[row]) for row in nonfinite_rows(fit.batch, len(rows)) if rows[row] != _PADDING]
+            fit.mail.post("items/culprits", found)
+            ranking.culprits = list(dict.fromkeys(sum(fit.mail.read("items/culprits"), found)))
+            self._table(self._order)
+            self._name_spoiled(ranking.culprits)
+
+    def _name_spoiled(self, indices: Sequence[int]) -> None:
+        if len(indices) and not self._ranking.doubts(self._split):
+            names = names_of(self._ranking.tables[self._split].dataset, list(indices[:_NAMED]))
+            self.log({Spoiled.tag(self._split): Spoiled(list(map(str, names)), len(indices))})
+
+    def _table(self, order: Order) -> Table:
+        tables, kind = self._ranking.tables, MarginTable if self._measures.has_margin else LossTable
+        if not isinstance(tables.get(self._split), kind):
+            tables[self._split] = kind(order.source.dataset, [])
+        tables[self._split].doubts = order.doubts
+        return tables[self._split]
+
+    def _own_pass(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        "The indices and measures of this rank's rows so far, on the host."
+        if self._measures.indices:
+            self._collected.append(self._measures.collect())
+        return self._collected
+
+    def _end_pass(self) -> None:
+        order, ranking, fit = self._order, self._ranking, self.this_fit
+        if order and not order.known:
+            return self._leave_out("its loader skips items, or is not the one that the pass began with")
+        if not (order and self._own_pass()):
+            return
+        others = [share for epoch, share in fit.mail.read(f"items/{self._split}") if epoch == fit.epoch and share]
+        shares = [list(map(np.concatenate, zip(*share))) for share in (self._collected, *others)]
+        indices, measured = map(np.concatenate, zip(*shares))
+        in_time = np.argsort(np.concatenate([np.arange(len(share[0])) for share in shares]), kind="stable")
+        rows = in_time[indices[in_time] != _PADDING]
+        ranking.classes, ranking.words = self._measures.choices, self._measures.words(self.learn)
+        table, self._order, self._collected = self._table(order), None, []
+        if not table.add(indices[rows], measured[rows], self._split == "train", loaders.is_shuffled(order.dl)):
             self._leave_out("one item came with different targets")
-        # The recorder's gather after this batch makes sure that the message is there in time.
-        self.this_fit.mail.post(f"items/{self._split}", self._order and table.sums())
+        elif self._split == "valid" and "valid" in ranking.usable():
+            self._name_spoiled(np.flatnonzero(table.scores() == math.inf).tolist())
 
-    def after_train(self) -> None:
-        self._collect()
+    after_train = after_validate = _end_pass
 
-    def after_validate(self) -> None:
-        self._collect()
+    def after_epoch(self) -> None:
+        self._ranking.end_epoch()
 
     def after_fit(self) -> None:
-        self._collect()
+        self._end_pass()
         ranking, kept, self._kept, self._order = self._ranking, self._kept, {}, None
-        for split, table in list(ranking.tables.items()):
-            for sums in self.this_fit.mail.read(f"items/{split}"):
-                if sums is None:
-                    ranking.leave_out(split, "another rank could not follow its items")
-                else:
-                    table.merge(*sums)
+        if ranking.has_diverged and (train := ranking.tables.get("train")):
+            train.spoil(ranking.culprits)
         if not self._reading.heads:
             ranking.left_out = {
                 "": "No item is ranked, because the fit's outputs could not be read against its targets."
@@ -156,7 +191,7 @@ class ItemLosses(Probe):
             from fastai_tbx._pictures.samples import summary
 
             fact = ranking.suspects(_SAVED, self._reading.heads)
-            self.log({Suspects.tag(): fact})
+            self.log({Suspects.tag(): fact, LabelNoise.tag(): LabelNoise(*ranking.count_wrong())})
             if samples := suspects.samples_of(self.learn, fact.frame().head(_PICTURED), kept, bool(ranking.words)):
                 self.log({}, [summary(tags.SUSPECTS, samples)])
 

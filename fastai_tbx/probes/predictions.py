@@ -7,6 +7,7 @@ __all__ = ['tensorboard_log', 'SamplePredictions']
 
 # %% ../../nbs/probes/predictions.ipynb #4a608ae4
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from plum import dispatch
@@ -16,7 +17,8 @@ from .._loop.member import positive
 from .._observe import loaders
 from .._observe.model import has_sharded_weights, is_gan
 from .._observe.tensors import unobserved
-from .._reading.identity import Order, name_of_item
+from .._reading.identity import Order
+from .._reading.names import names_of
 from .._reading.reading import Reading
 from .._reading.rows import items_in, listed_items
 from .._stats.sampling import spread
@@ -72,7 +74,7 @@ class SamplePredictions(Probe):
 
     def before_epoch(self) -> None:
         self._fixed: list[Item] = []
-        self._worst: list[tuple[float, int | None, Item]] = []  # with the loss, and the index in the dataset
+        self._worst: list[tuple[float, Item]] = []  # with the loss
         self._wanted: list[int] = []
         self._seen = 0
         self._order: Order | None = None
@@ -95,6 +97,12 @@ class SamplePredictions(Probe):
         if (losses := self.this_fit.item_losses()) is not None:
             self._losses = Transfer([losses])
 
+    def _item(self, row: int, indices: Sequence[int] | None) -> Item:
+        with unobserved():
+            item = current_item(self.learn, self.this_fit.reading, self.this_fit.batch, row)
+        item.index = None if indices is None else int(indices[row])
+        return item
+
     def after_batch(self) -> None:
         learn, fit, size = self.learn, self.this_fit, items_in(self.this_fit.batch)
         indices = self._order.rows(learn.iter, size) if self._order else None
@@ -107,11 +115,8 @@ class SamplePredictions(Probe):
         bar = _badness(self._worst[-1][0]) if len(self._worst) == self.n_preds else _badness(-math.inf)
         real = range(int(min(len(losses), loaders.own_rows(learn.dl) - self._seen + size)))  # the rest is DDP's padding
         worse = sorted((row for row in real if ranks[row] > bar), key=ranks.__getitem__, reverse=True)[: self.n_preds]
-        with unobserved():
-            self._fixed += [current_item(learn, fit.reading, fit.batch, row) for row in fixed]
-            for row in worse:
-                index = None if indices is None else int(indices[row])
-                self._worst.append((losses[row], index, current_item(learn, fit.reading, fit.batch, row)))
+        self._fixed += [self._item(row, indices) for row in fixed]
+        self._worst += [(losses[row], self._item(row, indices)) for row in worse]
         self._worst = sorted(self._worst, key=lambda entry: _badness(entry[0]), reverse=True)[: self.n_preds]
 
     def _predict(self, ds_idx: int) -> list[Item]:
@@ -127,12 +132,12 @@ class SamplePredictions(Probe):
         return items
 
     def _worst_items(self, dl: Any) -> list[Item]:
-        reading, named = self.this_fit.reading, self._order is not None and self._order.known
+        reading = self.this_fit.reading
         measure = "loss" if reading.exact else " + ".join(head.measure for head in reading.heads)
-        for loss, index, item in self._worst:
-            item.notes = {"item": str(name_of_item(dl.dataset, index))} if named and index is not None else {}
+        for loss, item in self._worst:
+            item.notes = {} if item.index is None else {"item": str(*names_of(dl.dataset, [item.index]))}
             item.notes[measure] = f"{loss:.3g}"
-        return [item for *_, item in self._worst]
+        return [item for _, item in self._worst]
 
     def _log_by_user(self, items: list[Item], dl: Any) -> bool:
         "Hand the samples to the user's own `tensorboard_log`, if there is one for their types."
@@ -148,6 +153,9 @@ class SamplePredictions(Probe):
 
         ds_idx = int(bool(self._fixed or self._kept[1].held))
         dl = loaders.local(self.learn.dls[ds_idx])
+        if not (self._order and self._order.known) or self._order.doubts:
+            for item in (*self._fixed, *(item for _, item in self._worst)):
+                item.index = None
         shown = {tags.SAMPLES: self._fixed or self._predict(ds_idx), tags.WORST: self._worst_items(dl)}
         self.before_epoch()
         with decoder(self.learn, dl) as dl:
