@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import pandas as pd
 import pytest
 import torch
 import torch._dynamo  # DDP needs it, and importing it before the fork saves seconds each time
@@ -32,6 +33,7 @@ from fastai_tbx.all import (
     ClassificationCharts,
     DistributedTestDL,
     Doctor,
+    ItemLosses,
     NonFiniteWatch,
     Probe,
     StepInspector,
@@ -360,6 +362,31 @@ def items_and_checks(rank, folder):
     labels = [int(learn.dls[split == "valid"].dataset[index][1]) for split, index in zip(table.split, table["index"])]
     assert table.target.tolist() == labels and (table.split == "valid").sum() == 11 and len(table) == 43
     assert rank or (cb.doctor.findings[0].kind == "output_mismatch" and "batch_mixing" in cb.doctor.findings.lacking)
+
+
+def each_sighting_of_an_item_counts_once(rank, folder):
+    "Over two fits, and although the ranks' shares are padded."
+    learn, probe, seen, fits = digits(n=46, n_valid=11, bs=4), ItemLosses(strict=True), [], []
+    inputs = torch.stack([x for x, _ in learn.dls.train_ds])
+    learn.dls.train.drop_last = False
+
+    def note(learn):
+        logits, own = learn.pred.detach(), learn.y[:, None]
+        margins = logits.scatter(1, own, -math.inf).amax(1) - logits.gather(1, own)[:, 0]
+        indices = (learn.x[:, None] == inputs).all(-1).int().argmax(1)
+        losses = nn.functional.cross_entropy(logits, learn.y, reduction="none")
+        seen.extend((len(fits), learn.epoch, *row) for row in zip(*(t.tolist() for t in (indices, losses, margins))))
+
+    for fit in range(2):
+        fits.append(fit)
+        with context(learn):
+            learn.fit(2, 0.05, cbs=[probe, At("after_loss", None, note)])
+        dist.all_gather_object(every := [None] * dist.get_world_size(), seen)
+        rows = pd.DataFrame(sum(every, []), columns=["fit", "epoch", "index", "loss", "score"])
+        rows = rows.drop_duplicates(["fit", "epoch", "index"]).sort_values(["fit", "epoch"])  # the padding comes last
+        expected = rows.groupby("index").agg({"loss": "last", "score": "mean"})
+        found = probe.to_frame("train").set_index("index").sort_index()[["loss", "score"]]
+        pd.testing.assert_frame_equal(found, expected, atol=1e-4)
 
 
 def the_doctor_stops_every_rank(rank, folder):

@@ -27,6 +27,7 @@ ON_ANY = [
     "a_monitor_on_the_train_set",
     "a_nan_on_another_rank",
     "items_and_checks",
+    "each_sighting_of_an_item_counts_once",
     "the_doctor_stops_every_rank",
 ]
 ON_TWO = ["data_that_differs_in_one_place", "accelerates_wrappers", "callbacks_on_one_rank", "sharded_weights"]

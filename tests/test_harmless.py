@@ -17,6 +17,7 @@ from fastai_tbx.all import (
     StepInspector,
     TensorBoardProjectorCallback,
     TrainSetMetrics,
+    audit,
     checkup,
     diagnose,
     export_graph,
@@ -133,8 +134,12 @@ def test_no_entry_point_leaves_a_trace(name, mode, device, tmp_path, run, no_mkl
         if len(tb.item_losses.to_frame()):
             tb.item_losses.show(2)
 
+    def items():
+        if name != "language_model":
+            assert "raised" not in str(audit(learn, tb))
+
     learn, tb = build(name, mode, device, folder), board(run / "fit", projector=True)
-    alone = lambda: checkup(learn, strict=True), lambda: export_graph(learn, run / "graph"), words
+    alone = lambda: checkup(learn, strict=True), lambda: export_graph(learn, run / "graph"), words, items
     untraced(*alone)
     learn.fit(2, 1e-3, cbs=[tb, TrainSetMetrics(16, strict=True), StepInspector(4, strict=True)])
     untraced(*alone, suspects, lambda: diagnose(run / "fit"), lambda: tb.report().save(run / "report.html"))

@@ -13,7 +13,7 @@ from torch.utils import data
 from zoo import DL_KW, ZOO, _cnn, _image
 
 from fastai_tbx.all import ItemLosses, read_run
-from fastai_tbx.probes._item_table import Table
+from fastai_tbx.probes._item_table import LossTable, MarginTable
 
 N = 50
 X, Y = torch.randn(N, 4, generator=torch.Generator().manual_seed(0)), torch.arange(N) % 3
@@ -151,8 +151,9 @@ def test_the_run_keeps_the_first_thousand_rows(run):
     pd.testing.assert_frame_equal(read_run(run).items, probe.to_frame().head(1000))
 
 
-def test_a_million_items_take_under_32_bytes_each():
-    arrays = [value for value in vars(Table(range(10**6))).values() if isinstance(value, np.ndarray)]
+@pytest.mark.parametrize("kind", [LossTable, MarginTable])
+def test_a_million_items_take_under_32_bytes_each(kind):
+    arrays = [value for value in vars(kind(range(10**6), [])).values() if isinstance(value, np.ndarray)]
     assert sum(array.nbytes for array in arrays) <= 32 * 10**6
 
 

@@ -27,29 +27,29 @@ from ..probes._item_ranking import Ranking
 ISSUES = "unreadable", "nonfinite", "blank", "leaked", "duplicate", "wrong_label"
 
 
-def _is_repeated(values: NDArray[Any]) -> NDArray[Any]:
-    repeated: NDArray[Any] = pd.Series(values).duplicated(keep=False).to_numpy()
-    return repeated
+def _compare_as_typed(scan: Scan) -> None:
+    "Two texts have the same tokens if they differ only in unknown words, and an empty one still has some."
+    for split in scan.splits:
+        for place, index in enumerate(split.indices.tolist(), split.places.start):
+            if place in scan.errors:
+                continue
+            if (text := text_of(split.dataset, index)) is None:
+                break
+            letters = "".join(text.lower().split())
+            scan.prints.keys[place], scan.prints.ranges[place] = digest(letters.encode(errors="replace")), bool(letters)
 
 
 def _keys(scan: Scan, names: NDArray[Any]) -> NDArray[Any]:
-    "What equal items share; -1 where that is not known."
-    keys = scan.prints.keys.copy()
+    "What equal items share; -1 where that is not known. A file that is changed at random still has its name."
     if any(split.is_random for split in scan.splits) and all(map(is_path, names)):
         return np.array([digest(name.encode(errors="replace")) for name in names])
-    repeated = _is_repeated(keys)
-    for split in scan.splits:  # two texts have the same tokens if they differ only in unknown words
-        for row in np.flatnonzero(repeated[split.places]):
-            if (text := text_of(split.dataset, int(split.indices[row]))) is None:
-                break
-            keys[split.places.start + row] = digest("".join(text.lower().split()).encode(errors="replace"))
-    return keys
+    return scan.prints.keys
 
 
 def _copies(groups: NDArray[Any], is_valid: NDArray[Any], suspicion: NDArray[Any]) -> pd.DataFrame:
     "By row, the `issue` of each copy, and the row that it is the `same_as`. Of duplicates, the least suspect is sound."
     rows = pd.DataFrame({"group": groups, "is_valid": is_valid, "suspicion": suspicion}).reset_index(names="row")
-    rows = rows[_is_repeated(groups)].sort_values(["suspicion", "row"])
+    rows = rows[rows.group.duplicated(keep=False)].sort_values(["suspicion", "row"])
     firsts = rows.groupby(["group", "is_valid"]).row.first()
     own, other = (
         firsts.reindex(pd.MultiIndex.from_arrays([rows.group, side])).to_numpy()
@@ -72,6 +72,7 @@ class Issues:
         for split in scan.splits:
             self.names[split.places] = names_of(split.dataset, split.indices.tolist())
         self.issue, self.same_as = np.full(len(self.names), "", object), np.full(len(self.names), -1)
+        _compare_as_typed(scan)
         self._find_broken()
         self.has_answers = self._check_model(ranking)
         self.scores, is_wrong = np.full(len(self.names), math.nan), np.zeros(len(self.names), bool)

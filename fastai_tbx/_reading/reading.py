@@ -75,10 +75,9 @@ def _may_be_labels(output: Output, target: Tensor, levels: int) -> bool:
 
 def _are_scores(target: Tensor, levels: int, mixed: bool) -> bool:
     "Whether targets from 0 to 1 are amounts. Labels may be smoothed, and the edge of a mask may be blurred."
-    is_grey = bool(((target > 0.1) & (target < 0.9)).float().mean() > 0.1)
     if target[0].numel() > 32:
-        return levels > 4 and is_grey
-    return not mixed and (levels > 4 or (levels > 2 and is_grey))
+        return levels > 4 and bool(((target > 0.1) & (target < 0.9)).float().mean() > 0.1)
+    return not mixed and (levels > 4 or bool(((target > 0.2) & (target < 0.8)).float().mean() > 0.1))
 
 
 def _candidates(head: Head, output: Output, target: Tensor, mixed: bool = False) -> Iterator[Head]:
@@ -145,14 +144,15 @@ def _tested(head: Head, output: Output, target: Tensor) -> tuple[Head, float]:
 
 def _is_one_softmax(head: Head, output: Output) -> bool:
     "Whether all the scores along the head's axis compete. The gradient of each softmax sums to 0 by itself."
-    if head.task != CLASSES or output.gradient is None or head.axis not in output.softmax_axes():
-        return head.task != CLASSES or not output.use.expects or output.gradient is None
+    if head.task != CLASSES or output.gradient is None:
+        return True
     gradient, values = (t.movedim(head.axis, -1).flatten(0, -2) for t in (output.gradient, output.values))
     weights = gradient.abs().sum(0)
     before = weights.cumsum(0)
     is_border = gradient.cumsum(1).abs().sum(0) < 1e-3 * torch.minimum(before, before[-1] - before)
+    is_dense = ((gradient != 0) == (weights != 0)).float().mean() > 0.99 and weights.count_nonzero() > 1
     is_left_out = weights[values.argmax(1)] == 0  # the loss does not read a score that comes out on top
-    return not (is_border.any() or is_left_out.any())
+    return not (is_border.any() or (is_dense and is_left_out.any()))
 
 
 def _find_head(learn: Learner, path: str, output: Output, mixed: bool) -> tuple[Head | None, bool]:

@@ -1,0 +1,150 @@
+"""`apply_fixes` gives new loaders, from a table or from what a spreadsheet has made of it."""
+
+import csv
+import pickle
+
+import pandas as pd
+import pytest
+import torch
+from fastai.basics import CategoryBlock, DataBlock, DataLoaders, IndexSplitter, Learner, TfmdDL, noop
+from fastai.callback.data import WeightedDL
+from helpers import AWKWARD, board
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils import data
+from zoo import ZOO
+
+from fastai_tbx._audit.fixes import COLUMNS, Fixes, Lookup, read_fixes
+from fastai_tbx.all import TrainSetMetrics, apply_fixes, audit
+
+
+def table(*rows):
+    return Fixes(rows, columns=COLUMNS, dtype=object)
+
+
+def targets(learn, split="train"):
+    frame = audit(learn).to_frame().query("split == @split").sort_values("index")
+    return dict(zip(frame.item, frame.target))
+
+
+@pytest.mark.parametrize(
+    "name", ["vision_cls", "text_cls", "tabular", "collab", "image_regression", "plain_torch", "dict_io"]
+)
+def test_items_are_dropped_and_relabelled_and_the_learner_trains_on(name, tmp_path, run):
+    learn = ZOO[name](tmp_path)
+    old, before, valid = learn.dls, targets(learn), targets(learn, "valid")
+    first, second, *_ = before
+    label = next(label for label in before.values() if label != before[second])
+    fixes = table(("train", first, "drop", ""), ("train", second, "relabel", label), ("valid", [*valid][0], "drop", ""))
+    fixes.to_csv(tmp_path / "fixes.csv")
+    learn.dls = apply_fixes(old, tmp_path / "fixes.csv")
+    expected = {item: target for item, target in (before | {second: label}).items() if item != first}
+    assert targets(learn) == expected and targets(learn, "valid") == valid and type(learn.dls) is type(old)
+    learn.fit(2, cbs=[tb := board(run), TrainSetMetrics(strict=True)])
+    seen = tb.item_losses.to_frame("train")
+    assert len(seen) > 20 and seen.target.tolist() == [expected[item] for item in seen.item]
+    learn.dls = apply_fixes(old, fixes, valid=True)
+    assert list(targets(learn, "valid")) == list(valid)[1:]
+    learn.dls = old
+    assert targets(learn) == before
+
+
+def test_a_second_round_keeps_the_first_and_an_export_needs_no_fastai_tbx(learn):
+    for fix in ("train", 5, "relabel", "one"), ("train", 0, "drop", ""), ("train", 6, "relabel", "two"):
+        learn.dls = apply_fixes(learn.dls, table(fix))
+    assert [*targets(learn).items()][4:6] == [(5, "one"), (6, "two")]
+    assert b"fastai_tbx" not in pickle.dumps(learn.dls.new_empty())
+    with pytest.raises(ValueError, match="no item '0'"):
+        apply_fixes(learn.dls, table(("train", 0, "drop", "")))
+
+
+ROWS = list(zip(torch.randn(12, 8, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 3))
+WEIGHTS = [0, 0, 1] + [0] * 9
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: WeightedDL(ROWS, 4, wgts=WEIGHTS, shuffle=True, num_workers=0),
+        lambda: data.DataLoader(ROWS, 4, sampler=data.WeightedRandomSampler(WEIGHTS, 12)),
+        lambda: data.DataLoader(ROWS, 4, sampler=data.SubsetRandomSampler([0, 2])),
+    ],
+)
+def test_weights_and_subsets_stay_with_their_items(make):
+    dls = apply_fixes(DataLoaders(make()), table(("train", 0, "drop", ""), ("train", 2, "relabel", 1)))
+    x, y = next(iter(dls.train))
+    assert (x == ROWS[2][0]).all() and (y == 1).all()
+
+
+def test_a_name_that_comes_twice_stands_for_one_item_each_time():
+    block = DataBlock(
+        (None, CategoryBlock), get_x=lambda name: ROWS[ord(name) % 12][0], get_y=noop, splitter=IndexSplitter([])
+    )
+    learn = Learner(block.dataloaders(list("abcab"), bs=2, num_workers=0), nn.Linear(8, 3))
+    fixes = audit(learn).fixes()
+    assert fixes.item.tolist() == ["a (2)", "b (2)"] and list(apply_fixes(learn.dls, fixes).train_ds.items) == list(
+        "abc"
+    )
+
+
+NAMES = [*AWKWARD, "007", "7", "1e3", "=1+1", "-x", "'q", "NA", " padded ", "a;b,c"]
+
+
+def named_dls():
+    block = DataBlock((None, CategoryBlock), get_x=lambda _: torch.ones(1), get_y=noop, splitter=IndexSplitter([]))
+    return block.dataloaders(NAMES, bs=2, num_workers=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"index": False, "sep": ";", "lineterminator": "\r\n", "encoding": "utf-8-sig"},
+        {"index": False, "sep": "\t", "quoting": csv.QUOTE_ALL, "columns": COLUMNS[::-1]},
+    ],
+)
+def test_every_name_and_label_survives_a_csv(options, tmp_path):
+    table(*(("train", item, "relabel", label) for item, label in zip(NAMES, NAMES[::-1]))).to_csv(
+        tmp_path / "f", **options
+    )
+    dls = apply_fixes(named_dls(), tmp_path / "f")
+    assert [dls.vocab[y] for _, y in dls.train_ds] == NAMES[::-1]
+
+
+@given(st.lists(st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1), unique=True))
+def test_any_name_is_found_again_and_no_cell_is_a_formula(names):
+    fixes = table(*(("train", name, "drop", "") for name in names))
+    assert [Lookup(names)(fix.item) for fix in read_fixes(fixes)] == list(range(len(names)))
+    cells = [cell for row in csv.reader(fixes[fixes.action == "drop"].to_csv().split("\n")) for cell in row]
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("train,cat,drop,", "Row 4 of .*f.csv: the train split has no item 'cat'"),
+        ("train,07,drop,", "Row 4 .* no item '07'"),
+        ("train,NA,relabel,cat", "Row 4 .* no label 'cat'. The labels are"),
+        ("train,NA,relabel,", "Row 4 .* needs a label"),
+        ("train,NA,remove,", "Row 4 .* not 'remove'"),
+        ("test,NA,drop,", "Row 4 .* not 'test'"),
+        ("train,7,keep,", "Row 4 .* contradicts row 2"),
+        ("train,NA,drop,,,", "cannot be read"),
+    ],
+)
+def test_a_bad_row_is_named(line, message, tmp_path):
+    (tmp_path / "f.csv").write_text(f"Split,Item,Action,Label\nTrain,7,DROP ,\n\n{line}\n")
+    with pytest.raises(ValueError, match=message):
+        apply_fixes(named_dls(), tmp_path / "f.csv")
+
+
+def test_what_cannot_be_mended_is_explained(tmp_path):
+    with pytest.raises(ValueError, match="no label '3'"):
+        apply_fixes(DataLoaders(TfmdDL(ROWS, 4)), table(("train", 0, "relabel", 3)))
+    with pytest.raises(ValueError, match="one class or one number"):
+        apply_fixes(ZOO["multi_label"](tmp_path).dls, table(("train", 0, "relabel", "one")))
+    with pytest.raises(ValueError, match="a way of its own"):
+        apply_fixes(DataLoaders(data.DataLoader(ROWS, batch_sampler=[[0, 1]])), table(("train", 0, "drop", "")))
+    with pytest.raises(ValueError, match="the column action"):
+        apply_fixes(named_dls(), pd.DataFrame(columns=["split", "item"]))
