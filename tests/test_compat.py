@@ -97,6 +97,7 @@ CHECKS = {
     "teach_types": lambda: compat.teach_types(dl := TfmdDL([None]), int, 7) or (dl.n_inp, dl.decode(1)) == (7, 1),
     "knows_its_types": lambda: (dl := digits().dls.train).n_inp and compat.knows_its_types(dl),
     "epoch_order": lambda: list(dl := digits().dls.valid) and compat.epoch_order(dl) == list(range(16)),
+    "no_operator_modes": lambda: written_by(lambda: under(compat.no_operator_modes(), lambda: torch.ones(1))) == [],
     "rows_of": lambda: list(compat.rows_of(TfmdLists([5, 6], OnValidation(), split_idx=0), [1], 1)) == [-6],
     "schedule_ends": lambda: compat.schedule_ends(schedule.combined_cos(0.5, 1, 3, 2)) == [1, 3, 3, 2],
 }

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from .prints import Prints
 from .._console import told
-from .._observe import loaders
+from .._observe import compat, loaders
 from .._observe.model import is_gan
 from .._observe.tensors import plain, take, tensors, unobserved
 from .._reading.classes import labels_of
@@ -139,14 +139,14 @@ class Scan:
     def _add(self, twin: Twin, piece: Piece, places: NDArray[Any], measures: Measures) -> None:
         xb, yb = twin.split(as_batch(piece.batch))
         rows = piece.indices * 2 if len(places) == 1 else piece.indices  # a lone item comes twice
-        with unobserved():
+        with unobserved(), compat.no_operator_modes():  # the twin need not watch our own arithmetic
             self.prints.add(places, piece, xb)
             spoiled, targets = nonfinite_rows((xb, yb), len(rows)), tensors(yb)
             if not measures.indices and len(targets) == 1 and targets[0].numel() == len(rows):
                 self.measured[places, TARGET] = plain(targets[0]).float().numpy(force=True).ravel()[: len(places)]
         if self.reading.heads and not self.no_model:
             try:
-                pred = twin.predict(xb)
+                pred = twin.predict(xb, is_shared=False)
                 measures.add(rows, pred, yb, None)
                 if spoiled and twin.learn.loss_func(pred, *yb).isfinite().all():
                     spoiled = []  # the model or the loss expects them

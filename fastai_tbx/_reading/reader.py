@@ -10,6 +10,7 @@ import hashlib
 import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +23,9 @@ from PIL import Image
 from torch.utils import data
 
 from .._console import told
-from .._observe import kinds, loaders
+from .._observe import compat, kinds, loaders
 from .._observe.tensors import plain, tensors
-from .identity import in_doubt, steps_of
+from .identity import in_doubt, steps_of, unknown_code
 from .names import lists_of
 
 # %% ../../nbs/reading/reader.ipynb #2e4f00b3
@@ -121,6 +122,10 @@ def _is_turned(batch: Any, turned: Any, size: int) -> bool:
 _USUAL_BATCH = 32  # items, for a loader that does not say
 
 
+def _watched(by_the_twin: bool) -> Any:
+    return nullcontext() if by_the_twin else compat.no_operator_modes()
+
+
 class Reader(data.Dataset[list[Piece]]):
     "Of one split of a twin's `dls`."
 
@@ -131,10 +136,16 @@ class Reader(data.Dataset[list[Piece]]):
         self.n_inp: int = getattr(dls, "n_inp", -1)
         self.is_fastais, self.doubts = isinstance(self.dl, DataLoader), in_doubt(self.dl)
         pads = self.is_fastais and isinstance(self.dl.before_batch, Pipeline) and steps_of(self.dl.before_batch)
+        # The twin watches every operator for writes, which is slow. It need not where only a library's code runs.
+        self.has_plain_items = type(_innermost(self.dl.dataset)) is data.TensorDataset
+        self.has_plain_ending = self.is_fastais and not unknown_code(steps_of(self.dl.after_batch))
         self.may_pad = bool(pads or self.doubts)
 
     def _item(self, index: int) -> Any:
-        return self.dl.do_item(index) if self.is_fastais else self.dl.dataset[index]
+        if self.is_fastais:
+            return self.dl.do_item(index)
+        with _watched(not self.has_plain_items):
+            return self.dl.dataset[index]
 
     def _collated(self, items: list[Any]) -> Any:
         return self.dl.do_batch(list(items)) if self.is_fastais else self.dl.collate_fn(list(items))
@@ -142,7 +153,8 @@ class Reader(data.Dataset[list[Piece]]):
     def _finished(self, batch: Any) -> Any:
         if not self.is_fastais:
             return batch
-        return self.dl.after_batch(batch if self.dl.device is None else to_device(batch, self.dl.device))
+        with _watched(not self.has_plain_ending):
+            return self.dl.after_batch(batch if self.dl.device is None else to_device(batch, self.dl.device))
 
     def _piece(self, indices: list[int], items: list[Any]) -> Piece:
         has_values = self.may_pad and not isinstance(items[0], int | np.integer)

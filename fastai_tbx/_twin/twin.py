@@ -63,7 +63,7 @@ class _CopyOnWrite(compat.OperatorMode):
     def before(self, namespace: str, written: list[Any]) -> None:
         if "c10d" in namespace:
             raise Declined("the model exchanges data between ranks, so one rank cannot run it alone")
-        for target in tensors(written):
+        for target in tensors(written) if written else ():
             address = target.untyped_storage().data_ptr() if target.layout == torch.strided else 0
             if address and address in self.shared:
                 self.room -= 0 if address in self.own else target.untyped_storage().nbytes()
@@ -101,9 +101,9 @@ class Twin:
         n_inp = n_inputs(self.learn, batch)
         return map_tensors(lambda x: x.to(weight.dtype) if x.is_floating_point() else x, batch[:n_inp]), batch[n_inp:]
 
-    def predict(self, xb: tuple[Any, ...]) -> Any:
-        "What `learn.pred` would be for `xb`."
-        pred = self.model(*map_tensors(self.copier.alias, xb))
+    def predict(self, xb: tuple[Any, ...], is_shared: bool = True) -> Any:
+        "What `learn.pred` would be for `xb`. A batch that `is_shared` with the user is guarded, and held to the end."
+        pred = self.model(*(map_tensors(self.copier.alias, xb) if is_shared else xb))
         if find_cb(self.learn, RNNCallback) or isinstance(vars(self.learn).get("pred"), Tensor):
             pred = main_output(pred)
         if autocast_of(self.learn):
