@@ -114,7 +114,7 @@ def _raised_by(callbacks: list[Any], error: Exception) -> list[str]:
 
 def _unreadable(learn: Learner) -> str:
     "A sentence on the first of the rehearsal's items that cannot be read."
-    with suppress(ValueError), twin_of(learn, reads=True) as twin:  # a loader may have no items
+    with suppress(Exception), twin_of(learn, reads=True) as twin:  # the rehearsal's own error must stand
         for ds_idx, (split, limit) in enumerate(zip(("training", "validation"), _ITEMS)):
             reader = Reader(twin.learn.dls, ds_idx)
             pieces = reader.read(rehearsed_rows(reader.dl, limit))

@@ -133,7 +133,7 @@ def test_texts_are_compared_without_their_padding_and_stay_text(tmp_path):
     leaks = {index: ("leaked", index + 8 if index < 47 else index - 8) for index in {*range(40, 55)} - {47}}
     assert issues(found) == leaks | {47: ("blank", None)}
     page = BeautifulSoup(found._repr_html_(), "html.parser")
-    assert set(AWKWARD) <= {typed.text for typed in page.select(".typed")} and not page.select("script")
+    assert {typed.text for typed in page.select(".pairs .typed")} == set(AWKWARD[:6]) and not page.select("script")
 
 
 def customers(n=3000):
@@ -173,9 +173,10 @@ def test_a_weak_slice_of_a_table_comes_with_its_count_and_interval():
     interval = stats.binomtest(hits.sum(), len(hits)).proportion_ci(method="wilson")
     expected = ["region = island", len(hits), *map(pytest.approx, (hits.mean(), *interval))]
     by_name = frame[["region"]].sample(frac=1)
-    for by in None, "region", by_name, by_name.reset_index(), by_name.region, valid[["region"]].reset_index(drop=True):
+    for by in None, "region", by_name, by_name.reset_index(), by_name.region, ["region"]:
         assert found.slices(by).iloc[0].tolist() == expected
-    for by in "town", by_name[:100], ["a", "b"]:
+    assert found.slices(valid.region.tolist())["slice"][0] == "by = island"
+    for by in "town", by_name[:100], by_name.set_axis(frame.index), valid[["region"]].reset_index(drop=True):
         with pytest.raises(ValueError, match="no column 'town'|one row for each of the 1,000"):
             found.slices(by)
 
@@ -290,3 +291,19 @@ def test_what_cannot_be_audited_is_explained(tmp_path, learn):
         audit(learn.dls)
     with pytest.raises(TypeError, match="TensorBoardCallback, not str"):
         audit(learn, "runs/pets")
+
+
+def test_an_outlier_in_validation_does_not_make_sound_labels_look_wrong(run):
+    x, y, _ = clusters(0)
+    x[5, 3] = 1e5
+    (learn := memoriser(x, y)).fit(8, 1e-2, cbs=(tb := board(run, log_preds=False)))
+    assert len(issues(audit(learn, tb))) <= 3 and "wrong_labels" not in str(tb.doctor.findings.notes)
+
+
+def test_a_missing_label_and_a_spoiled_column_are_named():
+    frame = customers()
+    frame.loc["C5", "left"] = None
+    assert issues(audit(table_learner(frame))) == {"C5": ("nonfinite", None)}
+    frame.loc["C6", "b"] = math.inf
+    dls = TabularDataLoaders.from_df(frame, ".", [Normalize], [], ["a", "b"], "left", valid_idx=range(2000, 3000))
+    assert "No item is finite in b." in str(audit(tabular_learner(dls, layers=[4])))

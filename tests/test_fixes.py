@@ -8,6 +8,7 @@ import pytest
 import torch
 from fastai.basics import CategoryBlock, DataBlock, DataLoaders, IndexSplitter, Learner, TfmdDL, noop
 from fastai.callback.data import WeightedDL
+from fastai.tabular.all import TabularDataLoaders
 from helpers import AWKWARD, board
 from hypothesis import given
 from hypothesis import strategies as st
@@ -130,7 +131,7 @@ def test_any_name_is_found_again_and_no_cell_is_a_formula(names):
         ("train,NA,remove,", "Row 4 .* not 'remove'"),
         ("test,NA,drop,", "Row 4 .* not 'test'"),
         ("train,7,keep,", "Row 4 .* contradicts row 2"),
-        ("train,NA,drop,,,", "cannot be read"),
+        ("train,NA,drop,,,", "cannot be read .*line 4"),
     ],
 )
 def test_a_bad_row_is_named(line, message, tmp_path):
@@ -142,9 +143,45 @@ def test_a_bad_row_is_named(line, message, tmp_path):
 def test_what_cannot_be_mended_is_explained(tmp_path):
     with pytest.raises(ValueError, match="no label '3'"):
         apply_fixes(DataLoaders(TfmdDL(ROWS, 4)), table(("train", 0, "relabel", 3)))
-    with pytest.raises(ValueError, match="one class or one number"):
+    with pytest.raises(ValueError, match="cannot be relabelled"):
         apply_fixes(ZOO["multi_label"](tmp_path).dls, table(("train", 0, "relabel", "one")))
     with pytest.raises(ValueError, match="a way of its own"):
         apply_fixes(DataLoaders(data.DataLoader(ROWS, batch_sampler=[[0, 1]])), table(("train", 0, "drop", "")))
     with pytest.raises(ValueError, match="the column action"):
         apply_fixes(named_dls(), pd.DataFrame(columns=["split", "item"]))
+
+
+def test_a_label_is_changed_where_it_is_or_not_at_all():
+    def relabelled(rows, n_inp=1, **kwargs):
+        dls = DataLoaders(data.DataLoader(rows, 12, **kwargs))
+        dls.n_inp = n_inp
+        return [part[0].tolist() for part in next(iter(apply_fixes(dls, table(("train", 0, "relabel", 1))).train))[1:]]
+
+    assert relabelled([(x, y, 0.5) for x, y in ROWS]) == [1, 0.5]
+    assert relabelled([(x, torch.eye(3)[y]) for x, y in ROWS]) == [[0, 1, 0]]
+    with pytest.raises(ValueError, match="Row 0 of the fixes: these items cannot be relabelled"):
+        relabelled(ROWS, collate_fn=lambda rows: data.default_collate([(x, 2 - y) for x, y in rows]))
+
+
+def test_a_table_with_a_column_for_each_class():
+    frame = pd.DataFrame({"x": range(8), "u": [1.0, 0] * 4, "v": [0, 1.0] * 4})
+    dls = TabularDataLoaders.from_df(frame, cont_names=["x"], y_names=["u", "v"], valid_idx=[7], bs=2)
+    mended = apply_fixes(dls, table(("train", 0, "relabel", 1), ("train", 1, "relabel", 0)))
+    assert mended.train_ds.targ[:3].to_numpy().tolist() == [[0, 1], [1, 0], [1, 0]]
+
+
+def test_a_mistyped_validation_label_can_be_mended_in_a_list_of_records():
+    records = [{"x": x, "label": "ab"[y % 2]} for x, y in ROWS]
+    records[3]["label"] = "B "
+    getters = {"get_x": lambda record: record["x"], "get_y": lambda record: record["label"]}
+    block = DataBlock((None, CategoryBlock), splitter=IndexSplitter([7, 3]), **getters)
+    learn = Learner(block.dataloaders(records, bs=2, num_workers=0), nn.Linear(8, 2))
+    assert audit(learn).fixes().to_numpy().tolist() == [["valid", 3, "drop", ""]]
+    learn.dls = apply_fixes(learn.dls, table(("valid", 3, "relabel", "b"), ("train", 4, "drop", "")), valid=True)
+    assert targets(learn, "valid") == {7: "b", 3: "b"} and list(targets(learn)) == [0, 1, 2, 5, 6, 8, 9, 10, 11]
+
+
+def test_the_csv_may_be_read_with_pandas_first(tmp_path):
+    table(("train", "007", "relabel", "=1+1")).to_csv(tmp_path / "f")
+    dls = apply_fixes(named_dls(), pd.read_csv(tmp_path / "f"))
+    assert dls.vocab[dls.train_ds[NAMES.index("007")][1]] == "=1+1"

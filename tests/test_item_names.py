@@ -21,7 +21,7 @@ from fastai.basics import (
     set_seed,
 )
 from fastai.callback.progress import ProgressCallback
-from fastai.tabular.all import Categorify, FillMissing, Normalize, TabularDataLoaders, TabularPandas
+from fastai.tabular.all import Categorify, FillMissing, Normalize, TabularDataLoaders, TabularPandas, tabular_learner
 from fastai.text.all import BaseTokenizer, TextDataLoaders
 from fastai.vision.all import ImageDataLoaders
 from helpers import At, Board, board, tensor_learner
@@ -276,3 +276,25 @@ def test_the_verdict_points_to_the_audit_only_if_labels_are_wrong(tmp_path):
         note.kind == "wrong_labels" and 36 <= int(note.message.split()[1]) <= 50 and "audit(learn, tb)" in note.advice
     )
     assert diagnose(tmp_path / "right").notes == [] and "wrong_labels" in diagnose(tmp_path / "right").checked
+
+
+def test_a_callback_that_reorders_a_batch_in_place_leaves_it_out():
+    class Flip(Callback):
+        def before_batch(self):
+            for part in self.xb[0], self.yb[0]:
+                part[:] = part.flip(0)
+
+    assert ranked(learner(), Flip(), epochs=1).empty
+
+
+def test_a_table_shows_zeros_gaps_and_long_numbers_as_they_were_typed(run):
+    frame = pd.DataFrame(
+        {"pets": np.arange(40) % 3, "account": 51336362 + 90001 * np.arange(40), "label": ["a", "b"] * 20}
+    )
+    frame["height"] = np.where(frame.pets == 1, math.nan, 1.75 + frame.pets)
+    procs, names = [Categorify, FillMissing, Normalize], ["pets", "account", "height"]
+    dls = TabularDataLoaders.from_df(frame, ".", procs, [], names, "label", bs=8)
+    quiet(tabular_learner(dls, layers=[4])).fit(1, cbs=board(run))
+    for row in Board(run).tables("Worst losses")[0]:
+        own = frame.astype(str).fillna("(missing)").replace("nan", "(missing)").loc[int(row["item"])]
+        assert [row[name] for name in names] == own[names].tolist()

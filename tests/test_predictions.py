@@ -106,7 +106,7 @@ def test_what_each_picture_shows(name, panels, captions, tmp_path, run):
     dl = learn.dls.train if name == "gan" else learn.dls.valid
     batch = dl.one_batch()
     [sample] = from_decoded(*dl.show_results(batch, batch[1:], max_n=1, show=False))
-    drawn = vision._panels(sample)
+    drawn = vision.panels_of(sample)
     assert [heading for heading, _ in drawn] == panels
     assert [text.split(":")[0] for text, _ in vision._captions(sample)] == [c for c in captions if c != "confidence"]
     if name in ("segmentation", "keypoints", "bbox"):

@@ -149,8 +149,8 @@ def test_a_mask_of_any_dtype_is_drawn_and_judged_whole(dtype, channels, run, dra
     tensor_learner(torch.rand(24, 3, 16, 16), masks.to(dtype), model, loss_func=loss).fit(1, 0.0, cbs=board(run))
     sample = drawn[0][0]
     assert sample.targets["target"].sum() == 12 * 16 and not sample.predictions["prediction"].any()
-    assert [heading for heading, _ in vision._panels(sample)] == ["target", "prediction"]
-    assert ("right: 25%", canvas.WRONG) in vision._captions(sample)
+    assert [heading for heading, _ in vision.panels_of(sample)] == ["target", "prediction"]
+    assert ("right: 25%", canvas.INK) in vision._captions(sample)
 
 
 def test_a_list_of_images_is_split_by_item(run, drawn):

@@ -34,7 +34,7 @@ _SCORE = "the share of the item's split that is no more suspect"
 
 
 class Audit:
-    "What `audit` returns. It displays in a notebook, and holds neither the learner nor its data."
+    "What `audit` returns. It displays in a notebook, and does not hold on to the learner."
 
     def __init__(self, _learn: Learner, _issues: Issues, _measure: str) -> None:
         scan, frame = _issues.scan, _issues.frame()
@@ -80,7 +80,7 @@ class Audit:
 
         Args:
             by: Your own DataFrame or Series about the items, which names them in a column or in its index; or a value
-                for each validation item, in order; or the name of one of their columns. `None` is the classes, and
+                for each validation item, in order; or the names of their own columns. `None` is the classes, and
                 the columns of the DataFrame behind the loaders.
         """
         valid = self._frame[self._frame.split == "valid"]
@@ -127,9 +127,10 @@ def _save(found: Audited, tb: TensorBoardCallback) -> None:
     try:
         run.current_step()
         run.log({Audited.tag(): vars(found)}, [summaries.text(tags.AUDIT, text)])
-        run.write()
-        run.end()
-    except OSError as error:
+        if tb._fit is None:  # which would write it with its step
+            run.write()
+            run.end()
+    except Exception as error:  # the audit itself is not lost
         warn(f"The audit could not be saved in {tb.log_dir}: {told(error)}")
 
 

@@ -25,7 +25,7 @@ def own_columns(dataset: Any, indices: NDArray[Any]) -> pd.DataFrame:
     if isinstance(dataset, data.Subset):
         return own_columns(dataset.dataset, np.asarray(dataset.indices)[indices])
     if kinds.is_a(dataset, kinds.TABULAR):
-        return own_values(dataset).drop(columns=list(dataset.y_names), errors="ignore").iloc[indices]
+        return own_values(dataset, indices).drop(columns=list(dataset.y_names), errors="ignore")
     tables = [lists.items for lists in lists_of(dataset) if isinstance(lists.items, pd.DataFrame)]
     return tables[-1].iloc[indices] if tables else pd.DataFrame(index=range(len(indices)))
 
@@ -49,40 +49,49 @@ def _our_keys(names: list[Any], own: pd.DataFrame) -> Iterator[pd.Index]:
         yield own.index.map(str)
 
 
-def _their_keys(by: pd.DataFrame, are_places: bool) -> Iterator[tuple[Any, pd.Index]]:
-    "Each with the column that it comes from."
-    named = ["item"] if "item" in by else []
-    for name in named + [name for name, column in by.items() if column.dtype.kind == "O"]:
-        yield name, pd.Index(map(str, by[name]))
-    if not are_places:
-        yield None, by.index.map(str)
+def _pairings(
+    by: pd.DataFrame, names: list[Any], own: pd.DataFrame, are_places: bool
+) -> Iterator[tuple[Any, Any, Any]]:
+    "A column of `by`, its keys, and ours; the surest first."
+    for name in (name for name in own if name in by and own[name].dtype.kind in "iuO" and own[name].is_unique):
+        yield name, pd.Index(map(str, by[name])), pd.Index(map(str, own[name]))
+    named = [name for name, column in by.items() if name == "item" or column.dtype.kind == "O"]
+    theirs = [(name, pd.Index(map(str, by[name]))) for name in named] + [(None, by.index.map(str))] * (not are_places)
+    yield from ((name, keys, ours) for name, keys in theirs for ours in _our_keys(names, own))
+
+
+def _agrees(rows: pd.DataFrame, own: pd.DataFrame) -> bool:
+    "A table that was sorted and numbered again still has an index that fits, but other values."
+    shared = [name for name in own if name in rows and own[name].dtype.kind in "Ob"]
+    return all(np.mean(own[name].map(str).to_numpy() == rows[name].map(str).to_numpy()) > 0.9 for name in shared)
 
 
 def matched(by: Any, names: list[Any], own: pd.DataFrame) -> pd.DataFrame:
     "A row of `by` for each of the validation items `names`, whose `own` columns are given."
-    if isinstance(by, str):
-        if by not in own:
-            raise ValueError(f"The validation items have no column {by!r}. Theirs are {list(own.columns)}.")
-        return own[[by]]
-    has_names = isinstance(by, pd.DataFrame | pd.Series)
-    by = pd.DataFrame(by) if np.ndim(by) != 1 else pd.Series(by, name=getattr(by, "name", None) or "by").to_frame()
+    by = [by] if isinstance(by, str) else pd.DataFrame(by) if isinstance(by, dict) else by
+    if not isinstance(by, pd.DataFrame | pd.Series):
+        if len(by) == len(names):
+            return pd.DataFrame(by) if np.ndim(by) > 1 else pd.DataFrame({"by": list(by)})
+        if missing := [name for name in by if name not in own]:
+            raise ValueError(
+                f"by must have a value for each of the {len(names):,} validation items, or name their columns. "
+                f"They have no column {missing[0]!r}, only {list(own.columns)}."
+            )
+        return own[list(by)]
+    by = by.to_frame(by.name or "by") if isinstance(by, pd.Series) else by
     if "split" in by and "item" in by:  # as in the audit's own table
         by = by[by.split != "train"].drop(columns="split")
     # Items that are only numbered from 0 could be any rows of a longer table.
     are_places = not len(own.columns) and names == list(range(len(names)))
-    for column, theirs in _their_keys(by, are_places) if has_names else ():
-        for ours in _our_keys(names, own):
-            is_ours = theirs.isin(ours)
-            if ours.isin(theirs).all() and theirs[is_ours].is_unique:
-                rows = by[is_ours].iloc[theirs[is_ours].get_indexer(ours)]
+    for column, theirs, ours in _pairings(by, names, own, are_places):
+        is_ours = theirs.isin(ours)
+        if ours.isin(theirs).all() and theirs[is_ours].is_unique:
+            rows = by[is_ours].iloc[theirs[is_ours].get_indexer(ours)]
+            if column is not None or _agrees(rows, own):
                 return rows if column is None else rows.drop(columns=column)
-    if (
-        len(by) == len(names)
-        and (not has_names or are_places or by.index.equals(pd.RangeIndex(len(by))))
-        and "item" not in by
-    ):
+    if are_places and len(by) == len(names) and "item" not in by:
         return by
     raise ValueError(
-        f"by must have one row for each of the {len(names):,} validation items, such as {names[0]!r}. "
-        "Name them in a column called item or in the index, or give just those rows, in the validation set's order."
+        f"by must have one row for each of the {len(names):,} validation items, such as {names[0]!r}, and agree with "
+        "their own columns. Name them in a column called item, or in the index."
     )

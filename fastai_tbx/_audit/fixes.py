@@ -10,6 +10,7 @@ import csv
 import math
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -37,8 +38,11 @@ class Fixes(pd.DataFrame):
     def _constructor(self) -> type["Fixes"]:
         return Fixes
 
+    def _as_cells(self) -> pd.DataFrame:
+        return pd.DataFrame(self).astype(object).map(_guarded)
+
     def to_csv(self, *args: Any, **kwargs: Any) -> Any:
-        return pd.DataFrame(self).astype(object).map(_guarded).to_csv(*args, **kwargs)
+        return self._as_cells().to_csv(*args, **kwargs)
 
 
 def distinct(names: Iterable[Any]) -> list[Any]:
@@ -54,7 +58,7 @@ def _loosely(text: str) -> Any:
     with suppress(ValueError):
         if math.isfinite(number := float(text)) and abs(number) < 2**53:
             return number
-    return " ".join(text.split()).casefold()
+    return unicodedata.normalize("NFC", " ".join(text.split())).casefold()
 
 
 class Lookup:
@@ -91,21 +95,19 @@ class Fix(NamedTuple):
 
 def _table(fixes: Any) -> tuple[pd.DataFrame, str]:
     "The table as text, with the number of each row as its index; and what to call it."
-    if isinstance(fixes, pd.DataFrame):
-        return pd.DataFrame(fixes).astype(object).map(
-            lambda cell: "" if pd.isna(cell) else str(_guarded(cell))
-        ), "the fixes"
+    if isinstance(fixes, pd.DataFrame):  # any other may have been read from the CSV, with its apostrophes
+        cells = fixes._as_cells() if isinstance(fixes, Fixes) else fixes.astype(object)
+        return cells.map(lambda cell: "" if pd.isna(cell) else str(cell)), "the fixes"
     if not isinstance(fixes, str | os.PathLike):
         raise TypeError(f"fixes must be the table of Audit.fixes(), or the path of its CSV, not {type(fixes).__name__}")
     try:
-        table = pd.read_csv(
-            fixes, sep=None, engine="python", dtype=str, na_filter=False, encoding="utf-8-sig", skip_blank_lines=False
-        )
+        options: dict[str, Any] = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "header": None}
+        rows = pd.read_csv(fixes, sep=None, engine="python", encoding="utf-8-sig", **options).fillna("")
     except (UnicodeError, csv.Error, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         raise ValueError(
             f"{fixes} cannot be read ({error}). Save it as CSV in UTF-8, with the header first."
         ) from error
-    return table.fillna("").set_axis(table.index + 2), str(fixes)
+    return rows.set_axis(rows.iloc[0], axis=1).set_axis(rows.index + 1).iloc[1:], str(fixes)
 
 
 def read_fixes(fixes: Any) -> Iterator[Fix]:

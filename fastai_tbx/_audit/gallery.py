@@ -9,6 +9,7 @@ __all__ = ['cards']
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from fastai.learner import Learner
 
@@ -19,7 +20,7 @@ from .._reading.reading import Reading
 from ..probes._suspects import read_items, samples_of
 
 # %% ../../nbs/audit/gallery.ipynb #35aa1803
-_SHOWN = 12  # items of each issue
+_SHOWN, _LABELS_SHOWN = 6, 15  # items of each issue; a wrong label needs the closest look
 
 
 def _side(row: Any, sample: Sample | None) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def cards(
 ) -> dict[str, list[dict[str, Any]]]:
     "`frame` has a row for each place, and `flagged` has those with an issue, in order."
     # A leak has a row in each split, and needs one card.
-    shown = flagged[(flagged.issue != "leaked") | (flagged.split == "valid")].groupby("issue").head(_SHOWN)
+    shown = flagged[(flagged.issue != "leaked") | (flagged.split == "valid")]
+    shown = shown[shown.groupby("issue").cumcount() < np.where(shown.issue == "wrong_label", _LABELS_SHOWN, _SHOWN)]
     groups = {place: [place, *issues.same_as[[place]][issues.same_as[[place]] >= 0]] for place in shown.index}
     rows = frame.loc[sorted({place for group in groups.values() for place in group})]
     items = read_items(learn, Reading(), rows) if len(rows) else {}

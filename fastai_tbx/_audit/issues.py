@@ -43,7 +43,10 @@ def _keys(scan: Scan, names: NDArray[Any]) -> NDArray[Any]:
     "What equal items share; -1 where that is not known. A file that is changed at random still has its name."
     if any(split.is_random for split in scan.splits) and all(map(is_path, names)):
         return np.array([digest(name.encode(errors="replace")) for name in names])
-    return scan.prints.keys
+    keys = scan.prints.keys.copy()
+    for split in (split for split in scan.splits if split.is_random):
+        keys[split.places] = -1
+    return keys
 
 
 def _copies(groups: NDArray[Any], is_valid: NDArray[Any], suspicion: NDArray[Any]) -> pd.DataFrame:
@@ -85,11 +88,23 @@ class Issues:
 
     def _find_broken(self) -> None:
         scan, blank = self.scan, self.scan.prints.blank()
-        for split in scan.splits:
-            if kinds.is_a(split.dataset, kinds.TABULAR):
-                blank[split.places] = is_missing(split.dataset)[split.indices]
-        self.issue[blank], self.issue[scan.nonfinite] = "blank", "nonfinite"
+        nonfinite = scan.nonfinite.copy()
+        for split in (split for split in scan.splits if kinds.is_a(split.dataset, kinds.TABULAR)):
+            blank[split.places] = is_missing(split.dataset)[split.indices]
+            nonfinite[split.places] |= bool(scan.words) & (scan.measured[split.places, TARGET] < 0)  # a missing label
+        self.issue[blank], self.issue[nonfinite] = "blank", "nonfinite"
         self.issue[list(scan.errors)] = "unreadable"
+        if nonfinite.all():
+            table = scan.splits[0].dataset
+            spoiled = table.conts.columns[~np.isfinite(table.conts).any()] if kinds.is_a(table, kinds.TABULAR) else ()
+            where = f" in {', '.join(map(str, spoiled))}" if len(spoiled) else ""
+            self.notes.append(
+                f"No item is finite{where}. Normalize spreads one NaN or Inf to all, so look there first."
+            )
+        if count := np.isin(self.issue[scan.splits[0].places.stop :], ["unreadable", "nonfinite"]).sum():
+            self.notes.append(
+                f"A fit cannot use {count:,} of the validation items. To drop them, pass valid=True to apply_fixes."
+            )
 
     def _check_model(self, ranking: Ranking) -> bool:
         "Whether the model's answers are known, and worth anything."
@@ -110,7 +125,7 @@ class Issues:
         scan = self.scan
         for split in (split for split in scan.splits if split.is_random):
             cause = "are changed at random each time that they are read"
-            self.notes.append(f"The inputs of the {split.name} split {cause}, so most copies are missed.")
+            self.notes.append(f"The inputs of the {split.name} split {cause}, so its copies are missed.")
         if not scan.prints.are_varied():
             self.notes.append("Copies were not looked for, because these inputs are often equal by chance.")
             return

@@ -46,9 +46,10 @@ def _evidence(scan: Scan, split: Split, ranking: Ranking) -> tuple[NDArray[Any],
     early = table.early[split.indices].astype(np.float32)
     early[table.latest[split.indices, 1] != measured[:, TARGET]] = math.nan  # the label has been changed since
     joined = np.where(np.isnan(now).any(1, keepdims=True), early, (1 - _NOW) * early + _NOW * now)
+    joined = np.where(np.isnan(early), now, joined)
     if ranking.overfits and split.name == "train":  # agreement may now be by heart, but disagreement still tells
         joined = np.where(now[:, :1] > 0, joined, early)
-    return np.where(np.isnan(early), now, joined), True
+    return joined, True
 
 
 def has_learned(scan: Scan) -> bool:

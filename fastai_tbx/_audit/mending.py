@@ -7,87 +7,24 @@ __all__ = ['Mended', 'apply_fixes']
 
 # %% ../../nbs/audit/mending.ipynb #646df684
 import copy
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from fastai.data.core import DataLoaders, Datasets
 from fastai.data.load import DataLoader
-from fastai.torch_core import TensorMultiCategory
 from fastcore.basics import GetAttr
 from torch.utils import data
 
 from .fixes import Fix, Lookup, distinct, read_fixes
+from .relabelling import NewLabels, in_form_of, with_label
 from .._observe import kinds, loaders
 from .._observe.parts import part_of_lists
-from .._reading.classes import labels_of
 from .._reading.names import lists_of, names_of
 from .._reading.reader import check_has_items, drawn_by
 from ..probes._suspects import SPLITS
-
-# %% ../../nbs/audit/mending.ipynb #9ddaf58a
-def _like(old: Any, label: float) -> Any:
-    "`label` in the form of the target `old`, which may be a row with a 1 for its class."
-    if not isinstance(old, torch.Tensor | np.ndarray):
-        return type(old)(label)
-    new = copy.deepcopy(old) if isinstance(old, np.ndarray) else old.clone()
-    new[...] = label if math.prod(old.shape) == 1 else 0
-    if math.prod(old.shape) > 1:
-        new[int(label)] = 1
-    return new
-
-
-def _target_of(dataset: Any, index: int) -> Any:
-    "It does not load the inputs, if the dataset keeps them apart."
-    if kinds.is_a(dataset, kinds.TABULAR):
-        return dataset.targ.iloc[index].to_numpy()
-    if isinstance(dataset, Datasets):
-        return dataset.tls[-1][index] if len(dataset.tls) == dataset.n_inp + 1 else None
-    item = dataset[index]
-    return item[-1] if isinstance(item, tuple | list) and len(item) > 1 else None
-
-
-class _Labels:
-    "Turns a label, as it is typed, into the number that the loaders give for it."
-
-    def __init__(self, dls: DataLoaders) -> None:
-        self.vocab, self.train = labels_of(dls), loaders.local(dls.train).dataset
-        self.lookup = Lookup(self.vocab or ())
-        self.met: set[float] = set()  # the classes of the training items so far, where there is no vocabulary
-        self.unmet = (_target_of(self.train, index) for index in range(len(self.train)))
-
-    def _is_a_class(self, number: float) -> bool:
-        while number not in self.met and (target := next(self.unmet, None)) is not None:
-            self.met.add(float(torch.as_tensor(target)))
-        return number in self.met
-
-    def code(self, fix: Fix, old: Any) -> float:
-        is_numeric = isinstance(old, torch.Tensor | np.ndarray | np.number | int | float)
-        values = torch.as_tensor(old) if is_numeric else torch.zeros(0)
-        is_one_hot = (
-            values.ndim == 1 and len(values) > 1 and math.isclose(values.sum(), 1, abs_tol=1e-3) and values.min() >= 0
-        )
-        if isinstance(old, TensorMultiCategory) or not (values.numel() == 1 or is_one_hot):
-            raise fix.error("only an item whose target is one class or one number can be relabelled. Drop it instead.")
-        if self.vocab:
-            if (code := self.lookup(fix.label)) is None:
-                known = ", ".join(map(str, self.vocab[:20])) + ", ..." * (len(self.vocab) > 20)
-                raise fix.error(f"there is no label {fix.label!r}. The labels are {known}.")
-            return code
-        number = float(
-            pd.to_numeric({"true": "1", "false": "0"}.get(text := fix.label.strip(" '").lower(), text), errors="coerce")
-        )
-        if is_one_hot:
-            is_known = number in range(len(values))
-        else:
-            is_known = math.isfinite(number) and (values.is_floating_point() or self._is_a_class(number))
-        if not is_known:
-            raise fix.error(f"there is no label {fix.label!r}. These loaders' labels are numbers, such as {old}.")
-        return number
 
 # %% ../../nbs/audit/mending.ipynb #5db4af40
 class Mended(data.Subset[Any], GetAttr):
@@ -95,38 +32,43 @@ class Mended(data.Subset[Any], GetAttr):
 
     _default = "dataset"
 
-    def __init__(self, dataset: Any, indices: Sequence[int], new_labels: Mapping[int, float]) -> None:
+    def __init__(self, dataset: Any, indices: Sequence[int], new_labels: Mapping[int, float], label_place: int) -> None:
         super().__init__(dataset, indices)
-        self.new_labels = new_labels
+        self.new_labels, self.label_place = new_labels, label_place
 
     def __getitem__(self, index: Any) -> Any:
         item, label = self.dataset[self.indices[index]], self.new_labels.get(self.indices[index])
-        if label is None:
-            return item
-        parts = [*item[:-1], _like(item[-1], label)]
-        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+        return item if label is None else with_label(item, self.label_place, label)
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         return [self[index] for index in indices]
 
 
-def _dataset(old: Any, rows: list[int], labels: Mapping[int, float]) -> Any:
+def _table(old: Any, rows: list[int], codes: Mapping[int, float]) -> Any:
+    table = old.items.copy()
+    for place, name in enumerate(old.y_names if codes else ()):  # several columns have a 1 for the class
+        new = np.array([code if len(old.y_names) == 1 else code == place for code in codes.values()])
+        values = table[name].to_numpy(copy=True)
+        values = values if (new.astype(values.dtype) == new).all() else values.astype(np.float32)
+        values[list(codes)] = new
+        table[name] = values
+    return old.new(table.iloc[rows])
+
+
+def _dataset(old: Any, rows: list[int], codes: Mapping[int, float], labels: NewLabels | None) -> Any:
+    place = labels.place or 0 if labels else 0
     if kinds.is_a(old, kinds.TABULAR):
-        table, column = old.items.copy(), old.y_names[0] if labels else None
-        if labels:
-            values = table[column].to_numpy(copy=True)
-            values[list(labels)] = list(labels.values())
-            table[column] = values
-        return old.new(table.iloc[rows])
+        return _table(old, rows, codes)
     if isinstance(old, Datasets):
-        *inputs, targets = old.tls
-        encoded = {index: _like(targets[index], label) for index, label in labels.items()}
-        parts = [part_of_lists(lists, rows, old.split_idx) for lists in inputs]
-        return Datasets(tls=[*parts, part_of_lists(targets, rows, old.split_idx, encoded)], n_inp=old.n_inp)
+        encoded = {index: in_form_of(labels.sample[0], code) for index, code in codes.items() if labels}
+        parts = [
+            part_of_lists(lists, rows, old.split_idx, encoded if i == place else {}) for i, lists in enumerate(old.tls)
+        ]
+        return Datasets(tls=parts, n_inp=old.n_inp)
     if lists_of(old):
-        encoded = {index: (*old[index][:-1], _like(old[index][-1], label)) for index, label in labels.items()}
-        return part_of_lists(old, rows, old.split_idx, encoded)
-    return Mended(old, rows, labels)
+        items = {index: with_label(old[index], place, code) for index, code in codes.items()}
+        return part_of_lists(old, rows, old.split_idx, items)
+    return Mended(old, rows, codes, place)
 
 
 _SETTINGS = "collate_fn", "drop_last", "generator", "pin_memory", "timeout"
@@ -164,8 +106,7 @@ def _check_can_be_rebuilt(dl: Any) -> None:
         )
 
 
-def _loader(old: Any, rows: list[int], labels: Mapping[int, float]) -> Any:
-    dataset = _dataset(old.dataset, rows, labels)
+def _loader(old: Any, dataset: Any, rows: list[int]) -> Any:
     if isinstance(old, data.DataLoader):
         return _torch_loader(old, dataset, rows)
     own = {"wgts": old.wgts[rows]} if kinds.is_a(old, *kinds.WEIGHTED_DLS) else {}
@@ -173,22 +114,24 @@ def _loader(old: Any, rows: list[int], labels: Mapping[int, float]) -> Any:
     return old.new(dataset, **own)
 
 # %% ../../nbs/audit/mending.ipynb #f509e9ed
-def _mended(dl: Any, fixes: list[Fix], labels: _Labels) -> Any:
+def _mended(dls: DataLoaders, dl: Any, fixes: list[Fix]) -> Any:
     _check_can_be_rebuilt(dl)
+    labels = NewLabels(dls) if any(fix.action == "relabel" for fix in fixes) else None
     indices = drawn_by(dl)
     lookup, chosen = Lookup(distinct(names_of(dl.dataset, indices))), dict[int, tuple[Fix, float | None]]()
     for fix in fixes:
         if (place := lookup(fix.item)) is None:
             raise fix.error(f"the {fix.split} split has no item {fix.item!r}.")
         index = indices[place]
-        code = labels.code(fix, _target_of(dl.dataset, index)) if fix.action == "relabel" else None
+        code = labels.code(fix) if labels and fix.action == "relabel" else None
         earlier, its_code = chosen.setdefault(index, (fix, code))
         if (earlier.action, its_code) != (fix.action, code):
             raise fix.error(f"it contradicts {earlier.row[0].lower()}{earlier.row[1:]}, on the same item.")
     rows = [index for index in indices if index not in chosen or chosen[index][0].action != "drop"]
     if not rows:
         raise ValueError(f"The fixes drop every item of the {fixes[0].split} split.")
-    return _loader(dl, rows, {index: code for index, (_, code) in chosen.items() if code is not None})
+    codes = {index: code for index, (_, code) in chosen.items() if code is not None}
+    return _loader(dl, _dataset(dl.dataset, rows, codes, labels), rows)
 
 
 def apply_fixes(dls: DataLoaders, fixes: pd.DataFrame | str | os.PathLike[str], valid: bool = False) -> DataLoaders:
@@ -207,5 +150,5 @@ def apply_fixes(dls: DataLoaders, fixes: pd.DataFrame | str | os.PathLike[str], 
         if own := [fix for fix in every if fix.split == split]:
             if ds_idx == len(dls.loaders):
                 raise own[0].error("these loaders have no validation set.")
-            mended.loaders[ds_idx] = _mended(mended.loaders[ds_idx], own, _Labels(dls))
+            mended.loaders[ds_idx] = _mended(dls, mended.loaders[ds_idx], own)
     return mended

@@ -108,6 +108,8 @@ class Scan:
                 view.pred = twin.predict(view.xb)
                 view.loss_grad = view.loss = view.loss_func(view.pred, *view.yb)
                 self.reading.decide(view)
+            if not self.reading.heads and len(nonfinite_rows(view.pred, len(sound))) == len(sound) > 0:
+                self.no_model = "its outputs are NaN or Inf, as after a fit that has diverged"
         except Exception as error:
             self.no_model = f"it raised {told(error)}"
         view.pred = view.loss_grad = view.loss = None

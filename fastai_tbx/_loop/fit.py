@@ -65,6 +65,7 @@ class Fit:
         self.stage = ending.stage_of_fine_tune(learn)
         self.progress.continues = self.stage == "first"
         self.cancel: BaseException | None = None  # what has stopped the fit
+        self.is_read = False  # a probe needs the reading
         self.part = ""  # of the epoch; it stays as it was when an exception passes
         self.first_steps: dict[Any, int] = {}  # by run
         active = [cb for cb in self.callbacks if cb.run]
@@ -126,6 +127,7 @@ class Fit:
             self.handlers[probe._carrier, "after_loss", training].insert(
                 0, (probe._owner, lambda: reading.after_loss(learn, progress.batch))
             )
+        self.is_read = True
         self.handlers[probe._carrier, "after_backward", True].insert(
             0, (probe._owner, lambda: reading.after_backward(learn))
         )
@@ -305,6 +307,8 @@ class Fit:
     def _around_batch(self) -> Iterator[None]:
         progress = self.progress
         progress.begin_batch()
+        if self.is_read:
+            progress.reading.begin_batch(self.learn, progress.batch)
         progress.waited, self.unended["after_batch"] = time.perf_counter() - self.clock, set(self.callbacks)
         for run in self.runs:
             run.step += progress.training

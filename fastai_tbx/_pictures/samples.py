@@ -22,7 +22,7 @@ from .._reading.tables import own_values
 def from_decoded(x: Any, y: Any, samples: Any, outs: Any) -> list[Sample]:
     "Samples from the four values of a loader's `show_results(show=False)`."
     if samples is None:  # two `Tabular`s, with the targets and with the predictions
-        given, predicted = own_values(x), own_values(y)[list(x.y_names)].add_suffix(" prediction")
+        given, predicted = own_values(x), y.new(y.items).decode().items[list(x.y_names)].add_suffix(" prediction")
         inputs = given[[name for name in x.x_names if name in given]].map(as_typed)
         parts = inputs, given[list(x.y_names)], predicted
         return [Sample(*rows) for rows in zip(*(part.to_dict("records") for part in parts))]

@@ -19,6 +19,7 @@ from PIL import Image
 from torch.utils import data
 
 from .._observe import kinds
+from .._observe.parts import origins
 
 # %% ../../nbs/reading/names.ipynb #2a041b5c
 _LONGEST_TEXT, _LONGEST_PATH = 80, 4096  # in letters
@@ -69,7 +70,7 @@ def _listed(dataset: Any) -> Any:
 
 
 def names_of(dataset: Any, indices: Sequence[int]) -> list[Any]:
-    "Each item's path, its DataFrame label or the start of its text; and otherwise its index."
+    "Each item's path, its DataFrame label or the start of its text; and otherwise its place in the user's list."
     if isinstance(dataset, data.Subset):
         return names_of(dataset.dataset, [int(dataset.indices[index]) for index in indices])
     items = _listed(dataset)
@@ -77,7 +78,10 @@ def names_of(dataset: Any, indices: Sequence[int]) -> list[Any]:
         labels = _pictures(dataset, indices) if isinstance(items, pd.DataFrame) else None
         labels = labels or items.index[indices].tolist()
         return [label if isinstance(label, str | int | float) else str(label) for label in labels]
-    return list(indices) if items is None else [_name(items[index], index) for index in indices]
+    if items is None:
+        return list(indices)
+    places = origins(lists_of(dataset)[0]) if lists_of(dataset) and items is dataset.items else range(len(items))
+    return [_name(items[index], int(places[index])) for index in indices]
 
 # %% ../../nbs/reading/names.ipynb #f053242f
 def text_of(dataset: Any, index: int) -> str | None:

@@ -191,10 +191,10 @@ class Reader(data.Dataset[list[Piece]]):
 
     def _completed(self, piece: Piece) -> Iterator[Piece]:
         try:
-            piece = piece if piece.error else piece._replace(batch=self._finished(piece.batch))
+            piece = piece if piece.error else Piece(piece.indices, self._finished(piece.batch), piece.unpadded)
             is_sound = self._is_proved(piece)
         except Exception as error:
-            piece, is_sound = piece._replace(batch=None, error=told(error)), len(piece.indices) == 1
+            piece, is_sound = Piece(piece.indices, error=told(error)), len(piece.indices) == 1
         if is_sound:
             yield piece
         else:

@@ -18,6 +18,7 @@ from fastai.learner import Learner
 from fastai.torch_core import TensorMultiCategory
 from torch import Tensor
 
+from .._observe import compat
 from .._observe.loaders import n_inputs
 from .._observe.model import find_cb, is_gan, own_loss
 from .._observe.tensors import named_tensors, plain, tensors, unobserved
@@ -186,6 +187,11 @@ class Replaced(NamedTuple):
     targets: bool = False
 
 
+def _versions(batch: tuple[Any, ...]) -> list[list[int]]:
+    with compat.no_torch_function():
+        return [list(map(compat.version, tensors(part))) for part in batch]
+
+
 def _differ(given: Any, used: Any) -> bool:
     before, after = tensors(given), tensors(used)
     return len(before) > len(after) or not all(map(same_values, before, after))  # a callback may add parts of its own
@@ -203,17 +209,23 @@ class Reading:
     replaced: dict[bool, Replaced] = field(default_factory=dict)  # in training, and in validation
     outputs: dict[str, Output] = field(default_factory=dict)  # by path, and only during the batch that decides
     attempts: int = 0
+    versions: list[list[int]] = field(default_factory=list)  # of each part of a batch, before any callback ran
 
     def scores(self, pred: Any, yb: Any) -> Scores | None:
         "Those of the fit's one head; `None` if it has none, or several."
         return self.heads[0].read(pred, yb) if len(self.heads) == 1 else None
 
+    def begin_batch(self, learn: Learner, given: tuple[Any, ...]) -> None:
+        self.versions = [] if learn.training in self.replaced else _versions(given)
+
     def after_loss(self, learn: Learner, given: tuple[Any, ...]) -> None:
         if learn.training not in self.replaced:
             mixed, cut = learn.training and find_cb(learn, MixHandler) is not None, n_inputs(learn, given)
-            with unobserved():  # CutMix works in place, so its batch would not differ
-                parts = (given[:cut], learn.xb), (given[cut:], learn.yb)
-                self.replaced[learn.training] = Replaced(*(mixed or _differ(*part) for part in parts))
+            is_written = [before != now for before, now in zip(self.versions, _versions(given))]
+            with unobserved():
+                inputs = any(is_written[:cut]) or _differ(given[:cut], learn.xb)
+                targets = any(is_written[cut:]) or _differ(given[cut:], learn.yb)
+            self.replaced[learn.training] = Replaced(mixed or inputs, mixed or targets)
         undecided = not self.heads and self.attempts < _ATTEMPTS and not is_gan(learn)
         if learn.training and learn.yb and undecided:
             self.attempts += 1

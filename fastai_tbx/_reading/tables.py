@@ -16,22 +16,22 @@ from numpy.typing import NDArray
 _PRECISION = 2**-22  # a few roundings of float32
 
 
-def _shortest(values: pd.Series, centre: float) -> pd.Series:
-    "The numbers with the fewest digits that are within the rounding error of `values`."
-    exact = values.to_numpy(float)
-    error, short = _PRECISION * (abs(exact) + abs(centre)), exact
+def _shortest(exact: NDArray[Any], centres: NDArray[Any]) -> NDArray[Any]:
+    "The numbers with the fewest decimals that are within the rounding error of these."
+    error, short = _PRECISION * (abs(exact) + abs(centres)), exact
     for decimals in range(16, -1, -1):
         rounded = exact.round(decimals)
         short = np.where(abs(rounded - exact) <= error, rounded, short)
-    return pd.Series(short + 0.0, values.index)  # which turns -0 into 0
+    return np.asarray(short + 0.0)  # which turns -0 into 0
 
 
-def own_values(table: Any) -> pd.DataFrame:
-    "The DataFrame that the `Tabular` was made from."
-    frame, centres = table.new(table.items).decode().items.copy(), getattr(table.procs, "means", None) or {}
+def own_values(table: Any, rows: Any = slice(None)) -> pd.DataFrame:
+    "Those `rows` of the DataFrame that the `Tabular` was made from."
+    frame, means = table.new(table.items.iloc[rows]).decode().items, getattr(table.procs, "means", None) or {}
+    names = list(table.cont_names)
     with np.errstate(all="ignore"):
-        for name in table.cont_names:
-            frame[name] = _shortest(frame[name], centres.get(name, 0))
+        values = _shortest(frame[names].to_numpy(float), np.array([means.get(name, 0) for name in names]))
+    frame = pd.concat([frame.drop(columns=names), pd.DataFrame(values, frame.index, names)], axis=1)[frame.columns]
     for name in getattr(table.procs, "na_dict", None) or ():
         if f"{name}_na" in frame:
             frame[name] = frame[name].mask(frame.pop(f"{name}_na") == True)  # noqa: E712, since it may be "#na#"

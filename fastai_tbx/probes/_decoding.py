@@ -17,13 +17,14 @@ from fastai.learner import Learner
 from fastai.torch_core import TensorMask
 from torch import Tensor
 
-from .._observe import budget, compat
+from .._observe import budget, compat, kinds
 from .._observe.loaders import n_inputs, normalization_of
 from .._observe.tensors import map_tensors, named_tensors, tensors
-from .._pictures.values import Sample, headed
+from .._pictures.values import Sample, as_typed, headed
 from .._reading.classes import vocab_of
 from .._reading.heads import CLASSES, VALUES
 from .._reading.names import text_of
+from .._reading.tables import own_values
 from .._twin.copying import Copier
 from .._twin.generators import kept_random
 from .._twin.own_loaders import own_loader
@@ -139,6 +140,9 @@ def sample_of(learn: Learner, dl: Any, item: Item) -> Sample:
         sample.notes["confidence"] = f"{min(float(answer.confidence or 0) for answer in verdicts):.0%}"
     if item.index is not None and (typed := text_of(dl.dataset, item.index)) is not None:
         sample.inputs[next(iter(sample.inputs))] = typed
+    elif item.index is not None and decoded and kinds.is_a(dl.dataset, kinds.TABULAR):
+        [row] = own_values(dl.dataset, [item.index]).to_dict("records")  # a batch has only the digits of float32
+        sample.inputs = {name: as_typed(row[name]) for name in sample.inputs}
     sample.notes, sample.normalization = sample.notes | item.notes, None if decoded else normalization_of(dl)
     sample.shapes = {small[1:]: whole[1:] for small, whole in item.shapes.items() if whole[0] == 1} | item.shapes
     return sample

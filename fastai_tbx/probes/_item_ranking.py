@@ -24,6 +24,7 @@ from ._item_table import LossTable, MarginTable, Table
 _DIVERGED = 30  # times the loss with which training began
 _LEAST_START = 0.3  # a classifier that began with less may still rise this far in a sound fit
 _OVERFITTING = 1.05  # times the lowest validation loss so far
+_WILD = 10  # an item's loss counts for no more than this in that, or one outlier would decide
 _SAMPLED = 4096  # items of each split, from which a fit estimates how many labels are wrong
 
 
@@ -35,7 +36,7 @@ class Ranking:
         self.classes = 0  # if each item has one
         self.loss_is_finite = True  # in the latest training batch
         self.culprits: list[int] = []  # the training items that held a NaN when the loss first had one
-        self.best_loss, self.overfits = math.inf, False
+        self.epochs, self.best_loss, self.overfits = 0, math.inf, False
 
     def leave_out(self, split: str, reason: str) -> None:
         self.tables.pop(split, None)
@@ -43,14 +44,15 @@ class Ranking:
             self.left_out.setdefault(split, f"The {split} split is left out, because {reason}.")
 
     def end_epoch(self) -> None:
-        valid = self.tables.get("valid")
+        valid, self.epochs = self.tables.get("valid"), self.epochs + 1
         losses = valid.latest[:, 0][np.isfinite(valid.latest[:, 0])] if valid else np.zeros(0)
         if len(losses):
-            self.best_loss = min(self.best_loss, losses.mean())
-            self.overfits = losses.mean() > _OVERFITTING * self.best_loss
-        for table in self.tables.values():
+            loss = losses.clip(max=_WILD).mean()
+            self.best_loss = min(self.best_loss, loss)
+            self.overfits = self.epochs > 2 and loss > _OVERFITTING * self.best_loss
+        for split, table in self.tables.items():
             if isinstance(table, MarginTable) and not self.overfits:
-                table.keep_early()
+                table.keep_early(2 if split == "train" else 1)  # validation comes after an epoch's training
 
     @property
     def has_diverged(self) -> bool:

@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ._item_measures import CHECKSUM, DECOY, LOSS, SCORE
@@ -98,24 +99,29 @@ class LossTable(Table):
 class MarginTable(Table):
     def __init__(self, dataset: Any, doubts: list[Any]) -> None:
         super().__init__(dataset, doubts)
-        self.total, self.count = np.zeros((2, len(dataset)), np.float32)
-        self.decoy = np.zeros(len(dataset), np.float16)  # the mean
-        self.early = np.full((len(dataset), 2), math.nan, np.float16)  # the means of the margin and of the decoy
+        self.mean, self.count = np.zeros(len(dataset), np.float32), np.zeros(len(dataset), np.uint16)
+        # The means of the margin and of the decoy: up to now, and up to the last call of `keep_early`.
+        self.later, self.early = np.full((2, len(dataset), 2), math.nan, np.float16)
 
     def _add(self, indices: NDArray[Any], measured: NDArray[Any], changed: NDArray[Any], levels: NDArray[Any]) -> None:
         fresh = indices[changed]  # a label that was mended between two fits starts anew
-        self.total[fresh], self.count[fresh], self.decoy[fresh], self.early[fresh] = 0, 0, 0, math.nan
+        self.count[fresh], self.early[fresh] = 0, math.nan
         is_finite = np.isfinite(measured[:, SCORE])
-        indices, measured = indices[is_finite], measured[is_finite]
-        decoys = self.decoy * self.count + np.bincount(indices, measured[:, DECOY], len(self.count))
-        self.total += np.bincount(indices, measured[:, SCORE], len(self.count))
-        self.count += np.bincount(indices, minlength=len(self.count))
-        with np.errstate(over="ignore"):
-            self.decoy[:] = decoys / self.count.clip(1)
+        indices, values = indices[is_finite], measured[is_finite][:, [SCORE, DECOY]]
+        turns = pd.Series(indices).groupby(indices).cumcount().to_numpy()  # an item may come several times in a pass
+        for turn in np.split(np.argsort(turns, kind="stable"), np.bincount(turns).cumsum()[:-1]):
+            self._add_once(indices[turn], values[turn])
+
+    def _add_once(self, indices: NDArray[Any], values: NDArray[Any]) -> None:
+        count = self.count[indices].astype(np.float32)
+        self.mean[indices] = (self.mean[indices] * count + values[:, 0]) / (count + 1)
+        weight = (count - 1).clip(0)[:, None]
+        later = (np.where(weight > 0, self.later[indices], 0) * weight + values) / (weight + 1)
+        self.later[indices], self.count[indices] = later.clip(-6e4, 6e4), (count + 1).clip(max=2**16 - 1)
 
     def _scores(self) -> NDArray[Any]:
-        return np.where(self.count > 0, self.total / self.count.clip(1), math.nan)
+        return np.where(self.count > 0, self.mean, math.nan)
 
-    def keep_early(self) -> None:
-        with np.errstate(over="ignore"):
-            self.early[:, 0], self.early[:, 1] = self._scores(), self.decoy
+    def keep_early(self, fewest: int) -> None:
+        "Of the items that have been seen at least `fewest` times."
+        self.early[:] = np.where((self.count >= fewest)[:, None], self.later, math.nan)

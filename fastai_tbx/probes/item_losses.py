@@ -61,6 +61,7 @@ class ItemLosses(Probe):
             "_source": None,
             "_ranking": ranking,
             "_order": None,
+            "_examined": {},
         }  # which hold the datasets
 
     def before_fit(self) -> None:
@@ -70,6 +71,7 @@ class ItemLosses(Probe):
         self._source, self._model, self._reading, self._ranking.left_out = self.learn, model, self.this_fit.reading, {}
         self._kept: suspects.Items = {}
         self._order: Order | None = None
+        self._examined: dict[str, Any] = {}  # the loader whose doubts each table has
         for table in self._ranking.tables.values():
             table.met[:] = False
 
@@ -145,8 +147,9 @@ class ItemLosses(Probe):
     def _table(self, order: Order) -> Table:
         tables, kind = self._ranking.tables, MarginTable if self._measures.has_margin else LossTable
         if not isinstance(tables.get(self._split), kind):
-            tables[self._split] = kind(order.source.dataset, [])
-        tables[self._split].doubts = order.doubts
+            tables[self._split] = kind(order.source.dataset, order.doubts)
+        if self._examined.get(self._split) is not order.source:  # once is enough, since it searches the loader's code
+            self._examined[self._split], tables[self._split].doubts = order.source, order.doubts
         return tables[self._split]
 
     def _own_pass(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
@@ -180,7 +183,7 @@ class ItemLosses(Probe):
 
     def after_fit(self) -> None:
         self._end_pass()
-        ranking, kept, self._kept, self._order = self._ranking, self._kept, {}, None
+        ranking, kept, self._kept, self._order, self._examined = self._ranking, self._kept, {}, None, {}
         if ranking.has_diverged and (train := ranking.tables.get("train")):
             train.spoil(ranking.culprits)
         if not self._reading.heads:
