@@ -22,7 +22,7 @@ from sklearn.model_selection import KFold
 
 from fastai_tbx.all import ItemLosses, apply_fixes, audit
 
-SEEDS = range(3)
+SEEDS = range(3, 6)  # the limits of the audit were chosen on 0, 1 and 2
 
 
 def trained(task, learn, *cbs):
@@ -49,7 +49,7 @@ def labels(task, noise, seed):
     set_seed(seed)
     x, truth = TASKS[task].data(9000)
     classes, make = truth.max() + 1, TASKS[task].learner
-    rare = (6, 2, 5)[seed] % classes  # of the pictures: shirts, which are also the hardest, pullovers, and sandals
+    rare = (6, 2, 5)[seed % 3] % classes  # of the pictures: shirts, which are also the hardest, pullovers, and sandals
     kept = (truth != rare) | (np.random.rand(len(truth)) < 0.1)
     x, truth = x[kept], truth[kept]
     size, cut = len(truth) * 2 // 3, len(truth) * 8 // 15  # the last third is for the test, and stays clean

@@ -185,3 +185,12 @@ def test_the_csv_may_be_read_with_pandas_first(tmp_path):
     table(("train", "007", "relabel", "=1+1")).to_csv(tmp_path / "f")
     dls = apply_fixes(named_dls(), pd.read_csv(tmp_path / "f"))
     assert dls.vocab[dls.train_ds[NAMES.index("007")][1]] == "=1+1"
+
+
+def test_a_vocabulary_of_tokens_is_not_taken_for_the_labels():
+    class Texts(list):
+        vocab = ["<pad>", "the", "film", "2", "1"]
+
+    dls = apply_fixes(DataLoaders(data.DataLoader(Texts(ROWS), 4)), table(("train", 0, "relabel", 1)))
+    assert dls.train_ds[0][1] == 1
+    assert set(audit(Learner(dls, nn.Linear(1, 1), nn.MSELoss())).to_frame().target) == {0, 1, 2}

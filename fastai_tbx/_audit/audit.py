@@ -127,7 +127,7 @@ def _save(found: Audited, tb: TensorBoardCallback) -> None:
     try:
         run.current_step()
         run.log({Audited.tag(): vars(found)}, [summaries.text(tags.AUDIT, text)])
-        if tb._fit is None:  # which would write it with its step
+        if tb._fit is None:  # a fit that is under way writes it with its next step
             run.write()
             run.end()
     except Exception as error:  # the audit itself is not lost

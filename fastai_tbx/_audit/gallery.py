@@ -14,6 +14,7 @@ import pandas as pd
 from fastai.learner import Learner
 
 from .issues import Issues
+from .._console import told, warn
 from .._page.pictures import data_url
 from .._pictures.values import Sample, as_text
 from .._reading.reading import Reading
@@ -38,6 +39,17 @@ def _side(row: Any, sample: Sample | None) -> dict[str, Any]:
     return side
 
 
+def _samples(learn: Learner, rows: pd.DataFrame) -> dict[int, Sample]:
+    "By place. An audit is not lost for want of its pictures."
+    try:
+        items = read_items(learn, Reading(), rows)
+        rows = rows.loc[[key in items for key in zip(rows.split, rows["index"])]]
+        return dict(zip(rows.index, samples_of(learn, rows, items, has_labels=False)))
+    except Exception as error:
+        warn(f"The audit's gallery has only names, because the items could not be shown: {told(error)}")
+        return {}
+
+
 def cards(
     learn: Learner, issues: Issues, flagged: pd.DataFrame, frame: pd.DataFrame
 ) -> dict[str, list[dict[str, Any]]]:
@@ -47,9 +59,7 @@ def cards(
     shown = shown[shown.groupby("issue").cumcount() < np.where(shown.issue == "wrong_label", _LABELS_SHOWN, _SHOWN)]
     groups = {place: [place, *issues.same_as[[place]][issues.same_as[[place]] >= 0]] for place in shown.index}
     rows = frame.loc[sorted({place for group in groups.values() for place in group})]
-    items = read_items(learn, Reading(), rows) if len(rows) else {}
-    rows = rows.loc[[key in items for key in zip(rows.split, rows["index"])]]
-    samples = dict(zip(rows.index, samples_of(learn, rows, items, has_labels=False)))
+    samples = _samples(learn, rows) if len(rows) else {}
     found: dict[str, list[dict[str, Any]]] = {}
     for place, row in shown.iterrows():
         remark = issues.scan.errors.get(place) or ("" if row.suggested is None else f"suggested: {row.suggested}")

@@ -56,7 +56,7 @@ def _table(old: Any, rows: list[int], codes: Mapping[int, float]) -> Any:
 
 
 def _dataset(old: Any, rows: list[int], codes: Mapping[int, float], labels: NewLabels | None) -> Any:
-    place = labels.place or 0 if labels else 0
+    place = (labels and labels.place) or 0
     if kinds.is_a(old, kinds.TABULAR):
         return _table(old, rows, codes)
     if isinstance(old, Datasets):

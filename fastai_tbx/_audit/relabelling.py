@@ -15,12 +15,13 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.data.core import DataLoaders
-from fastai.torch_core import TensorMultiCategory
+from fastai.torch_core import TensorCategory, TensorMultiCategory
 
 from .fixes import Fix, Lookup
 from .._observe import kinds
 from .._observe.tensors import plain
 from .._reading.classes import labels_of
+from .._reading.names import lists_of
 from .._reading.reader import Reader, drawn_by
 from .._reading.reading import sums_to_one
 from .._stats.sampling import spread
@@ -63,12 +64,23 @@ class NewLabels:
     "Turns a label, as it is typed, into the number that the loaders give for it."
 
     def __init__(self, dls: DataLoaders) -> None:
-        self.vocab, self.n_inp = labels_of(dls), getattr(dls, "n_inp", -1)
-        self.reader, self.lookup = Reader(own_loaders(dls, Copier()), 0), Lookup(self.vocab or ())
+        self.reader, self.n_inp = Reader(own_loaders(dls, Copier()), 0), getattr(dls, "n_inp", -1)
         self.place: int | None = None  # of the label in an item
         self.sample = self._sample()
         self.met: set[float] = set()  # the classes of the training items so far, where there is no vocabulary
         self.unmet = self._given(range(len(self.reader.dl.dataset)))
+        self.vocab = self._vocab(dls) if self.sample else None
+        self.lookup = Lookup(self.vocab or ())
+
+    def _vocab(self, dls: DataLoaders) -> list[Any] | None:
+        "What a dataset calls its `vocab` may be the tokens of its inputs."
+        dataset, vocab, label = self.reader.dl.dataset, labels_of(dls), self.sample[0]
+        if not vocab or isinstance(label, TensorCategory) or kinds.is_a(dataset, kinds.TABULAR):
+            return vocab
+        if (size := torch.as_tensor(label).numel()) > 1:
+            return vocab if len(vocab) == size else None
+        is_named = getattr(dataset, "classes", None) is not None
+        return vocab if is_named or (not lists_of(dataset) and self._is_a_class(len(vocab) - 1)) else None
 
     def _given(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
         "The index and the label of each item, as a batch has it."

@@ -67,7 +67,7 @@ class Scan:
         self.errors: dict[int, str] = {}  # by place
         self.failures = Counter[str]()  # the items on which the model raised each error
         self.classes = 0  # if each item has one
-        self.words: Sequence[Any] | None = labels_of(learn.dls)
+        self.words: Sequence[Any] | None = None
         if any(fit.replaced[False]) if fit and False in fit.replaced else any(map(shapes_the_inputs, learn.cbs)):
             self.no_model = "a callback changes its batches, and no callback runs in an audit"
         with twin_of(learn, reads=True) as twin:
@@ -81,6 +81,9 @@ class Scan:
             for split, reader in zip(self.splits, readers):
                 self._begin(twin, split, reader)
                 self._read(twin, split, reader, learn)
+        targets = self.measured[np.isfinite(self.measured[:, TARGET]), TARGET]
+        if self.no_model and len(targets) and (targets % 1 == 0).all():
+            self.words = labels_of(learn.dls, int(targets.max()) + 1)
 
     def _begin(self, twin: Twin, split: Split, reader: Reader) -> None:
         first, keys = spread(split.indices.tolist(), _FIRST), []
