@@ -71,10 +71,10 @@ def labels(task, noise, seed):
         row |= {"F1": f1(ours, wrong), "cleanlab F1": f1(theirs, wrong)}
         row |= {"suggested right": (by_row(frame, cut).suggested == truth[:size])[ours & wrong].mean()}
     if noise == 0.1:
-        for name in "test before", "test after":
+        for name, given in ("test before", y), ("test after", y), ("test with true labels", truth):
             set_seed(seed)
             learn = make(
-                np.concatenate([x[:cut], x[size:]]), np.r_[y[:cut], truth[size:]], range(cut, cut + len(x) - size)
+                np.concatenate([x[:cut], x[size:]]), np.r_[given[:cut], truth[size:]], range(cut, cut + len(x) - size)
             )
             learn.dls = apply_fixes(learn.dls, found.fixes()) if name == "test after" else learn.dls
             outputs, targets = trained(task, learn).get_preds()

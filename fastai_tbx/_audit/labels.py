@@ -99,10 +99,9 @@ class Labels:
                 f"In the {split.name} split, these classes are not learned well enough to be judged: {names}."
             )
         if split.name == "train" and not is_joined:
-            self.notes.append(
-                "No fit's item losses were joined, so wrong labels that the model has learned by heart are missed. "
-                "Pass the TensorBoardCallback of a fit on these loaders."
-            )
+            missed = "so wrong labels that the model has learned by heart are missed"
+            advice = "" if ranking.epochs else " Pass the TensorBoardCallback of a fit on these loaders."
+            self.notes.append(f"No fit has followed these training items, {missed}.{advice}")
         # A hard class has high margins throughout, so an item is compared with the others of its class.
         usual = pd.Series(np.where(wrong, math.nan, margins)).groupby(labels).transform("median").fillna(0)
         centred = margins - usual.to_numpy()

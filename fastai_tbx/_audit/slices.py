@@ -18,7 +18,7 @@ from scipy import stats
 
 # %% ../../nbs/audit/slices.ipynb #c3c76c24
 COLUMNS = ["slice", "count", "score", "low", "high"]
-_CHANCE = 0.05
+_CHANCE = 0.1  # a bound; overlapping ranges and whole counts keep the real chance well under it
 _FEWEST = 5  # items in a slice
 _WORSE = 1.25  # times the error of the rest; in a large set, a slighter difference is real but of no use
 _BINS = 20
