@@ -2884,6 +2884,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'fastai_tbx/probes/item_losses.py'),
                                                'fastai_tbx.probes.item_losses.ItemLosses.after_batch': ( 'probes/item_losses.html#itemlosses.after_batch',
                                                                                                          'fastai_tbx/probes/item_losses.py'),
+                                               'fastai_tbx.probes.item_losses.ItemLosses.after_cancel_batch': ( 'probes/item_losses.html#itemlosses.after_cancel_batch',
+                                                                                                                'fastai_tbx/probes/item_losses.py'),
                                                'fastai_tbx.probes.item_losses.ItemLosses.after_epoch': ( 'probes/item_losses.html#itemlosses.after_epoch',
                                                                                                          'fastai_tbx/probes/item_losses.py'),
                                                'fastai_tbx.probes.item_losses.ItemLosses.after_fit': ( 'probes/item_losses.html#itemlosses.after_fit',

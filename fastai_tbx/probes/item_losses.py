@@ -98,11 +98,14 @@ class ItemLosses(Probe):
 
     def _rows(self) -> Sequence[int] | None:
         "The indices of this batch's items, if they are known."
-        order, batch = self._order, self.learn.iter
-        if order is None or (rows := order.rows(batch, items_in(self.this_fit.batch))) is None:
+        order, fit, batch = self._order, self.this_fit, self.learn.iter
+        if order is None or (rows := order.rows(batch, items_in(fit.batch))) is None:
             return None
-        own = max(loaders.own_rows(order.dl) - batch * order.batch_items, 0)
+        own = max(loaders.own_rows(order.dl) - batch * order.batch_items, 0) if fit.mail.size > 1 else math.inf
         return rows if own >= len(rows) else [*rows[: int(own)], *[_PADDING] * (len(rows) - int(own))]
+
+    def after_cancel_batch(self) -> None:
+        self._rows()  # which notices if it was short
 
     def after_loss(self) -> None:
         if self._split == "valid":
@@ -127,11 +130,11 @@ class ItemLosses(Probe):
 
     def after_batch(self) -> None:
         "By now the recorder has waited for the device, so reading the loss is free."
-        fit, ranking, rows = self.this_fit, self._ranking, self._rows()
+        fit, ranking = self.this_fit, self._ranking
         if not (fit.training and fit.has_loss):
             return
         was_finite, ranking.loss_is_finite = ranking.loss_is_finite, math.isfinite(fit.loss()[0])
-        if was_finite and not ranking.loss_is_finite and rows is not None and self._order:
+        if was_finite and not ranking.loss_is_finite and (rows := self._rows()) is not None and self._order:
             with unobserved():
                 found = [int(rows[row]) for row in nonfinite_rows(fit.batch, len(rows)) if rows[row] != _PADDING]
             fit.mail.post("items/culprits", found)
