@@ -1317,6 +1317,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fastai_tbx/_stats/label_noise.py'),
                                                'fastai_tbx._stats.label_noise._Humps._step': ( 'stats/label_noise.html#_humps._step',
                                                                                                'fastai_tbx/_stats/label_noise.py'),
+                                               'fastai_tbx._stats.label_noise._are_just_hard': ( 'stats/label_noise.html#_are_just_hard',
+                                                                                                 'fastai_tbx/_stats/label_noise.py'),
                                                'fastai_tbx._stats.label_noise._by_decoys': ( 'stats/label_noise.html#_by_decoys',
                                                                                              'fastai_tbx/_stats/label_noise.py'),
                                                'fastai_tbx._stats.label_noise._by_humps': ( 'stats/label_noise.html#_by_humps',

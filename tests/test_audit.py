@@ -307,3 +307,12 @@ def test_a_missing_label_and_a_spoiled_column_are_named():
     frame.loc["C6", "b"] = math.inf
     dls = TabularDataLoaders.from_df(frame, ".", [Normalize], [], ["a", "b"], "left", valid_idx=range(2000, 3000))
     assert "No item is finite in b." in str(audit(tabular_learner(dls, layers=[4])))
+
+
+def test_a_class_that_comes_partly_by_luck_is_not_flagged(run):
+    set_seed(0)
+    x = torch.randn(3000, 30)
+    y = (x[:, 0] > 0).long().where(x[:, 1] + torch.randn(3000) < 2, 2)
+    (learn := tensor_learner(x, y, nn.Linear(30, 3), 1000, 32)).fit(6, 3e-2, cbs=(tb := board(run, log_preds=False)))
+    frame = audit(learn, tb).to_frame()
+    assert (frame.prediction == 2).sum() > 30 and (frame.issue != "").sum() <= 5

@@ -121,6 +121,18 @@ def _by_decoys(margins: Array, labels: Array, decoys: Array, their_labels: Array
 # %% ../../nbs/stats/label_noise.ipynb #486b5bab
 _RECOGNISED = 0.08  # of a class's items are predicted as it; most of a rare class's labels may be strays
 _ENOUGH = 30  # items
+_ECHO = 0.2  # of the strays that a hard class implies in the other classes must be found there
+
+
+def _are_just_hard(flags: Array, labels: Array, hits: Array, counts: Array) -> Array:
+    "The classes that are mostly missed, and whose many flags have no echo in the others, as stray labels would."
+    flagged, others = np.bincount(labels[flags], minlength=len(counts)), counts.sum() - counts
+    is_hard = 2 * hits < counts
+    if np.count_nonzero(counts[~is_hard]) < 2:  # there are no two classes between which an echo would show
+        return np.zeros_like(is_hard)
+    implied = flagged / others.clip(1) * others[~is_hard].sum()
+    hard: Array = is_hard & (implied > _FEWEST) & (flagged[~is_hard].sum() < _ECHO * implied)
+    return hard
 
 
 def wrong_labels(margins: Array, decoys: Array, labels: Array, indices: Array, classes: int) -> tuple[Array, Array]:
@@ -132,11 +144,12 @@ def wrong_labels(margins: Array, decoys: Array, labels: Array, indices: Array, c
     as_decoy, judged = judged & is_learned[their_labels], judged & is_learned[labels]
     if is_learned.sum() < 2 or min(judged.sum(), as_decoy.sum()) < _ENOUGH:
         return flags, np.zeros_like(flags)
-    margins, labels = margins[judged].astype(float), labels[judged]
-    found = _by_humps(margins, labels)
+    margins, own = margins[judged].astype(float), labels[judged]
+    found = _by_humps(margins, own)
     if found is None:
-        found = _by_decoys(margins, labels, decoys[as_decoy].astype(float), their_labels[as_decoy], classes)
+        found = _by_decoys(margins, own, decoys[as_decoy].astype(float), their_labels[as_decoy], classes)
     if found is None:
         return flags, np.zeros_like(flags)
     flags[judged] = found & (margins > 0)
-    return flags, judged
+    judged &= ~_are_just_hard(flags, labels, hits, counts)[labels]
+    return flags & judged, judged

@@ -15,7 +15,8 @@ from ..check import Check
 class WrongLabels(Check):
     """Some items contradict their labels as a wrong label would.
 
-    It is judged where each item has one class. `audit` says which items they are.
+    It is judged where each item has one class. `audit` says which items they are. A model that trains badly, or
+    outcomes that are partly luck, can look the same.
     """
 
     level = NOTE
@@ -29,4 +30,5 @@ class WrongLabels(Check):
         if noise.wrong < max(self.SHARE * noise.judged, self.FEWEST):
             return None
         message = f"About {noise.wrong:,} labels ({noise.wrong / noise.judged:.0%}) look wrong."
-        return self.found("labels", message, "audit(learn, tb) names the items, and proposes what to drop or relabel.")
+        advice = "audit(learn, tb) names them. Look before you mend them, since hard or lucky items can look the same."
+        return self.found("labels", message, advice)
