@@ -28,6 +28,7 @@ _MODULES = {
     "probes.predictions": "SamplePredictions tensorboard_log",
     "probes.projector": "TensorBoardProjectorCallback projector_word_embeddings",
     "probes.throughput": "Throughput",
+    "probes.timing": "Timing",
     "probes.train_set": "TrainSetMetrics",
     "report": "Report",
     "runs": "Run read_run read_runs",

@@ -25,6 +25,7 @@ from fastcore.foundation import L
 
 from ._console import printable, told, warn
 from ._events.folder import Folder
+from ._events.times import LoadingTimes
 from ._loop.shadow import LoopCallback
 from ._observe import compat, loaders
 from ._observe.model import device_for_fit, has_sharded_weights, named_parameters
@@ -32,6 +33,7 @@ from ._reading.names import names_of
 from ._reading.reader import Reader
 from ._twin.callbacks import cast_for, is_own
 from ._twin.generators import kept_random
+from ._twin.load_times import load_times
 from ._twin.own_loaders import rehearsal_loader, rehearsed_rows
 from ._twin.twin import Twin, twin_of
 from ._verdict.findings import Finding, Findings
@@ -71,6 +73,8 @@ class _Rehearsal(Probe):
 
     def __init__(self, autocast: _Autocast, doctor: Doctor) -> None:
         super().__init__(strict=True)
+        self.whole_loader: Any = None  # a copy of the training loader
+        self.loading = LoadingTimes()
         self.autocast_before = autocast
         self.users_probes = [probe for probe in doctor._assistants([]) if is_own(probe)]
 
@@ -88,6 +92,13 @@ class _Rehearsal(Probe):
         self.autocast_before.restore()
         for probe in self.users_probes:
             probe.run = True
+
+    def after_fit(self) -> None:
+        try:
+            self.loading = load_times(self.whole_loader)
+        except Exception as error:  # as for a dataset that can be read only in a worker
+            warn(f"checkup could not time the transforms in its own process: {told(error)}")
+        self.log({LoadingTimes.tag(): self.loading})
 
 
 def _prepare(learn: Learner, twin: Twin, callbacks: list[Any]) -> Learner:
@@ -128,7 +139,7 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
     "Leave the findings with `doctor`, and return the warnings."
     folder, autocast = Folder(f"memory://checkup/{os.urandom(8).hex()}"), _Autocast(learn)
     board = TensorBoardCallback(folder.log_dir, False, False, probes=[doctor], strict=strict)
-    ours = [board, _Rehearsal(autocast, doctor)]
+    rehearsal = _Rehearsal(autocast, doctor)
     theirs = [cb for cb in learn.cbs if not isinstance(cb, LoopCallback)]
     with ExitStack() as stack:
         stack.callback(autocast.restore)
@@ -142,7 +153,9 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
         if cast.refused:
             return [f"{', '.join(cast.refused)} shapes the batches, but could also leave a trace. {_UNCHECKED}"]
         try:
-            _prepare(learn, twin, cast.copies).fit(1, cbs=ours)
+            rehearsal.whole_loader = twin.learn.dls.train
+            _prepare(learn, twin, cast.copies).fit(1, cbs=[board, rehearsal])
+            doctor.findings.timing = rehearsal.loading.frame().iloc[:, :4]
         except Exception as error:
             if culprit := _unreadable(learn):
                 error.add_note(culprit)
@@ -163,7 +176,8 @@ def _rehearse(learn: Learner, doctor: Doctor, strict: bool) -> list[str]:
 def checkup(learn: Learner, *, strict: bool = False, checks: Iterable[Check] = ()) -> list[Finding]:
     """What is wrong with the set-up, model and data of `learn`, which is left exactly as it was.
 
-    It runs the checks that need no training, with the `ignore` and `checks` of any `Doctor` on the learner.
+    It runs the checks that need no training, with the `ignore` and `checks` of any `Doctor` on the learner. The list's
+    `.timing` has the seconds that each transform would take in an epoch of training, in one process.
 
     Args:
         learn: A learner, trained or not. An error that a fit of it would raise is raised here too. It is a warning

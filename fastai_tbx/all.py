@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['TensorBoardCallback', 'default_probes', 'Probe', 'SyncWriter', 'DistributedTestDL', 'ActivationStats',
            'ClassificationCharts', 'Doctor', 'GraphExport', 'HParams', 'ItemLosses', 'NonFiniteWatch', 'ParameterStats',
-           'SamplePredictions', 'StepInspector', 'Throughput', 'TrainSetMetrics', 'TensorBoardProjectorCallback',
-           'export_graph', 'projector_word_embeddings', 'tensorboard_log', 'Audit', 'Check', 'Finding', 'Report', 'Run',
-           'apply_fixes', 'audit', 'checkup', 'diagnose', 'read_run', 'read_runs']
+           'SamplePredictions', 'StepInspector', 'Throughput', 'Timing', 'TrainSetMetrics',
+           'TensorBoardProjectorCallback', 'export_graph', 'projector_word_embeddings', 'tensorboard_log', 'Audit',
+           'Check', 'Finding', 'Report', 'Run', 'apply_fixes', 'audit', 'checkup', 'diagnose', 'read_run', 'read_runs']
 
 # %% ../nbs/all.ipynb #0911dbf6
 from ._audit.audit import Audit, audit
@@ -30,6 +30,7 @@ from .probes.parameters import ParameterStats
 from .probes.predictions import SamplePredictions, tensorboard_log
 from .probes.projector import TensorBoardProjectorCallback, projector_word_embeddings
 from .probes.throughput import Throughput
+from .probes.timing import Timing
 from .probes.train_set import TrainSetMetrics
 from .report import Report
 from .runs import Run, read_run, read_runs
@@ -39,7 +40,7 @@ from .writer import SyncWriter
 _all_ = [
     TensorBoardCallback, default_probes, Probe, SyncWriter, DistributedTestDL,
     ActivationStats, ClassificationCharts, Doctor, GraphExport, HParams, ItemLosses, NonFiniteWatch, ParameterStats,
-    SamplePredictions, StepInspector, Throughput, TrainSetMetrics, TensorBoardProjectorCallback,
+    SamplePredictions, StepInspector, Throughput, Timing, TrainSetMetrics, TensorBoardProjectorCallback,
     export_graph, projector_word_embeddings, tensorboard_log,
     Audit, Check, Finding, Report, Run, apply_fixes, audit, checkup, diagnose, read_run, read_runs,
 ]  # fmt: skip

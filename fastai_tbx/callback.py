@@ -37,6 +37,7 @@ from .probes.parameters import ParameterStats
 from .probes.predictions import SamplePredictions
 from .probes.projector import _Projector
 from .probes.throughput import Throughput
+from .probes.timing import Timing
 from .report import Report
 
 # %% ../nbs/callback.ipynb #54192af4
@@ -46,7 +47,7 @@ def default_probes() -> list[Probe]:
     watching: list[Probe] = [activations, ParameterStats(), NonFiniteWatch(), Throughput()]
     for probe in watching:
         probe._is_stock = True
-    return [*watching, ClassificationCharts(), ItemLosses(), HParams(), Doctor()]
+    return [*watching, ClassificationCharts(), ItemLosses(), HParams(), Timing(), Doctor()]
 
 
 def _understudies(probes: list[Any]) -> list[Probe]:

@@ -27,6 +27,7 @@ from ._events.facts import Audited, FitEnd, FitStart, Logged, Restored, Suspects
 from ._events.folder import Folder, LogDir, is_event_file
 from ._events.names import NEWEST_HPARAMS
 from ._events.reader import Reader
+from ._events.times import FitTimes
 
 # %% ../nbs/runs.ipynb #aaf7d696
 _PROBES = tuple(tag for name, tag in vars(tags).items() if name.isupper() and tag.endswith("/")) + ("amp/", "speed/")
@@ -77,6 +78,15 @@ class Run:
         "The latest fit's most suspect items, as `ItemLosses.to_frame` gave them. `.attrs` says how they were ranked."
         saved = [Suspects.load(fields) for _, tag, fields in self._facts if tag == Suspects.tag()]
         return (saved[-1] if saved else Suspects()).frame()
+
+    def _times(self) -> FitTimes:
+        stored = (fields for _, tag, fields in reversed(self._facts) if tag == FitTimes.tag())
+        return FitTimes.load(next(stored, {}))
+
+    @property
+    def timing(self) -> pd.DataFrame:
+        "Where the latest fit's time went, as `Timing.to_frame` gave it; no rows if it was not timed."
+        return self._times().frame()
 
     def _audit(self) -> Audited | None:
         return next((Audited.load(fields) for _, tag, fields in reversed(self._facts) if tag == Audited.tag()), None)

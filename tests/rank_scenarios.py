@@ -428,6 +428,21 @@ def sharded_weights(rank, folder):
         assert {"output_mismatch", "batch_mixing"} <= set(cb.doctor.findings.lacking)
 
 
+def the_slow_rank_is_named(rank, folder):
+    class Dawdles(Callback):
+        def before_batch(self):
+            time.sleep(0.5 * (rank == 1 and self.training))
+
+    learn, cb = digits(n=16 + 96), board(folder / "run", trace_model=False, log_preds=False)
+    with context(learn):
+        learn.fit(1)
+        learn.fit(2, cbs=[cb, Dawdles()])
+    if not rank:
+        assert cb.timing.to_frame().attrs["slow_rank"] == read_run(folder / "run").timing.attrs["slow_rank"] == 1
+        [said] = [f for f in (*cb.doctor.findings, *cb.doctor.findings.notes) if f.kind == "slow_part"]
+        assert "wait for rank 1" in said.message and "Dawdles" in said.message
+
+
 def as_rank(scenario, rank, size, port, folder):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))

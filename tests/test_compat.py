@@ -34,6 +34,10 @@ def written_by(action):
     return seen
 
 
+def source_of(method):
+    return inspect.getsource(getattr(Learner, method))
+
+
 def hook_tables():
     module = nn.ReLU()
     for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
@@ -91,6 +95,8 @@ CHECKS = {
     "is_enabled": lambda: [compat.is_enabled(torch.autocast("cpu", enabled=on)) for on in (True, False)] == [1, 0],
     "OperatorMode": lambda: written_by(lambda: ONE.neg().abs_()) == [("aten", []), ("aten", [[[-1]]])],
     "WITH_EVENTS": lambda: "event_type" in inspect.signature(getattr(Learner, compat.WITH_EVENTS)).parameters,
+    "CALL_ONE": lambda: "for cb in self.cbs.sorted('order'): cb(event_name)" in source_of(compat.CALL_ONE),
+    "SET_DEVICE": lambda: f"self.{compat.SET_DEVICE}(b)" in source_of("one_batch"),
     "BROADCAST": lambda: "rank" in inspect.signature(getattr(DistributedDL, compat.BROADCAST)).parameters,
     "BATCH_EVENTS": lambda: {"after_pred", "after_epoch"} & compat.BATCH_EVENTS == {"after_pred"},
     "start_epoch": lambda: compat.start_epoch(SkipToEpoch(3)) == 3,

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import time
 import warnings
 from collections import Counter
 from functools import partial
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fastai.basics import Adam, DataLoaders, Learner, OptimWrapper, set_seed
+from fastai.basics import Adam, Callback, DataLoaders, Learner, OptimWrapper, Recorder, set_seed
 from helpers import At, Board, bare, board, digits, fingerprint, on_gpu, tensor_learner, throw
 from torch import nn
 from torchvision.models import resnet18
@@ -23,6 +24,7 @@ from fastai_tbx.all import (
     NonFiniteWatch,
     ParameterStats,
     TensorBoardCallback,
+    Timing,
     TrainSetMetrics,
     checkup,
     export_graph,
@@ -257,3 +259,37 @@ def test_a_worker_that_collects_the_garbage_of_an_interrupted_fit_survives(run):
     finally:
         gc.enable()
     assert len(learn.recorder.losses) == 5
+
+
+def keep_busy(seconds):
+    "Queue about this much work, without a wait."
+    if "pretend_device" in sys.modules:
+        return sys.modules["pretend_device"].work(seconds)
+    torch.cuda._sleep(int(seconds * 2.5e9))  # cycles; no GPU's clock is quicker
+
+
+def test_the_devices_time_goes_to_the_part_that_queued_it_and_not_to_the_next_that_waits():
+    class ReadsTheLoss(Callback):
+        def after_backward(self):
+            self.loss.item()
+
+    learn, timing = on_gpu(digits(n=16 + 160)), Timing(strict=True)
+    learn.fit(1)
+    learn.model.register_forward_hook(lambda *_: keep_busy(0.1))
+    start = time.perf_counter()
+    learn.fit(1, cbs=[timing, ReadsTheLoss()])
+    wall, seconds = time.perf_counter() - start, timing.to_frame().set_index(["part", "name"]).seconds
+    assert seconds["forward", "Sequential"] >= 22 * 0.099 > 4 * seconds["callback"].sum()
+    assert seconds.sum() == pytest.approx(wall, rel=0.05)
+
+
+def test_timing_adds_no_wait():
+    learn = on_gpu(digits()).remove_cb(Recorder)
+    learn.dls.loaders = [[tuple(t.cuda() for t in batch) for batch in dl] for dl in learn.dls.loaders]
+    learn.fit(1)
+    keep_busy(8)
+    try:
+        learn.fit(1, cbs=(timing := Timing(strict=True)))
+        assert len(timing.to_frame()) and not torch.cuda.current_stream().query()
+    finally:
+        torch.cuda.synchronize()

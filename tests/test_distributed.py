@@ -29,6 +29,7 @@ ON_ANY = [
     "items_and_checks",
     "each_sighting_of_an_item_counts_once",
     "the_doctor_stops_every_rank",
+    "the_slow_rank_is_named",
 ]
 ON_TWO = ["data_that_differs_in_one_place", "accelerates_wrappers", "callbacks_on_one_rank", "sharded_weights"]
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}

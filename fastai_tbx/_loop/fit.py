@@ -25,6 +25,7 @@ from .._events.facts import FitEnd
 from . import ending, ranks
 from .progress import Part, Progress
 from .ranks import Mail
+from .stopwatch import LOOP, OURS, Idle, Stopwatch
 from .._observe import compat, loaders
 from .._observe.model import has_sharded_weights, is_distributed, is_watchable
 from .._stats.transfer import to_host
@@ -74,6 +75,7 @@ class Fit:
             for probe in cb._members(active):
                 probe._join(self, cb, active)
                 self.probes.append(probe)
+        self.stopwatch = Stopwatch(learn, callbacks) if any(probe.needs_clock for probe in self.probes) else Idle()
         self.runs = list(dict.fromkeys(probe.this_run for probe in self.probes))
         self.handlers: dict[tuple[Any, str, bool], list[tuple[Member, Callable[[], Any]]]] = defaultdict(list)
         self.failed: set[Member] = set()
@@ -98,7 +100,7 @@ class Fit:
             probe._checked = True
             for event in _PASSED if probe._runs_here() else ():
                 for training, wanted in (True, probe.run_train), (False, probe.run_valid):
-                    if (wanted or event not in compat.BATCH_EVENTS) and (handler := method_of(probe, event)):
+                    if (wanted or event not in compat.BATCH_EVENTS) and (handler := self._method(probe, event)):
                         self.handlers[probe._carrier, event, training].append((probe, handler))
         for reader in [probe for probe in self.probes if probe.needs_reading and probe._runs_here()][:1]:
             self._read_before(reader)
@@ -132,8 +134,14 @@ class Fit:
             0, (probe._owner, lambda: reading.after_backward(learn))
         )
 
+    def _method(self, probe: "Member", name: str) -> Any:
+        method = method_of(probe, name)
+        return method and self.stopwatch.charged(probe, method)
+
     def _having(self, name: str) -> Iterator[tuple["Member", Any]]:
-        return ((probe, method) for probe in self.probes if probe._runs_here() and (method := method_of(probe, name)))
+        return (
+            (probe, method) for probe in self.probes if probe._runs_here() and (method := self._method(probe, name))
+        )
 
     def call(self, probe: "Member", func: Callable[..., Any], *args: Any) -> Any:
         "Call `func` for `probe`, unless that is off."
@@ -211,10 +219,17 @@ class Fit:
         if part is Part.EPOCH:
             self._begin_epoch()
         elif part is Part.TRAIN:
-            self.progress.epoch_length, self.clock = loaders.batches(self.learn.dl), time.perf_counter()
-        if part in (Part.TRAIN, Part.VALIDATE) and self.progress._order:
-            return self.progress._order.following()
-        return self._watching() if part is Part.BATCH and self.watchers else nullcontext()
+            self.progress.epoch_length = loaders.batches(self.learn.dl)
+        if part in (Part.TRAIN, Part.VALIDATE):
+            return self._loading()
+        return self._watching() if part is Part.BATCH else nullcontext()
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        self.stopwatch.switch(OURS)
+        with self.progress._order.following() if self.progress._order else nullcontext(), self.stopwatch.loading():
+            self.clock = time.perf_counter()
+            yield
 
     @contextmanager
     def _noting_cancel(self) -> Iterator[None]:
@@ -226,6 +241,8 @@ class Fit:
 
     def _log_end(self, error: BaseException | None) -> None:
         progress, how = self.progress, ending.describe(error)
+        for probe, handler in self._having("_before_end"):
+            self.call(probe, handler)
         if how["status"] == "stopped" and progress.stopped_by:
             how["cause"] = progress.stopped_by
         for run, first_step in self.first_steps.items():
@@ -242,7 +259,8 @@ class Fit:
     @contextmanager
     def _around_fit(self) -> Iterator[None]:
         try:
-            yield
+            with self.stopwatch.running():
+                yield
             if self.started:
                 self._send("after_fit")
         except BaseException as error:
@@ -264,11 +282,13 @@ class Fit:
                 cb._leave()
 
     def _begin_epoch(self) -> None:
+        self.stopwatch.switch(OURS)
         if not self.started:
             self._start()
         self._stop_if_asked()
         self.unended["after_epoch"] = set(self.callbacks)
         self._send("before_epoch")
+        self.stopwatch.switch(LOOP)
 
     @contextmanager
     def _around_epoch(self) -> Iterator[None]:
@@ -280,6 +300,7 @@ class Fit:
                 self._catch_up("after_epoch")
             raise
         finally:
+            self.stopwatch.switch(OURS)
             self.unended.clear()
             self._write()
             for run in self.runs:
@@ -293,6 +314,7 @@ class Fit:
             yield
         finally:
             self.progress.training = False
+        self.stopwatch.switch(OURS)
         for run in self.runs:
             run.mark(self.progress.epoch)
 
@@ -306,6 +328,7 @@ class Fit:
     @contextmanager
     def _around_batch(self) -> Iterator[None]:
         progress = self.progress
+        self.stopwatch.switch(OURS)
         progress.begin_batch()
         if self.is_read:
             progress.reading.begin_batch(self.learn, progress.batch)
@@ -320,7 +343,8 @@ class Fit:
         finally:
             progress.end_batch()
             self._write()
-            self.clock = time.perf_counter()
+        self.clock = time.perf_counter()
+        self.stopwatch.wait()
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -331,6 +355,7 @@ class Fit:
             if entered and not is_watchable(self.learn):
                 self.call(entered[0], self._rehearse, first_hook)
                 self.failed.update(entered if entered[0] in self.failed else ())  # one warning speaks for all
+            self.stopwatch.forward()
             yield
 
     def _enter(self, probe: "Member", watch: Callable[[], Any]) -> bool:

@@ -39,6 +39,7 @@ class Member(LoopCallback):
     needs_run = False  # whether it is useless without a `TensorBoardCallback`
     all_ranks = False  # whether it runs on every rank of a distributed fit, and not only on the one that writes
     needs_reading = False  # whether it uses `this_fit.reading`
+    needs_clock = False  # whether it reads the stopwatch
     needs_weights = False  # whether it reads the weights or their gradients, which it cannot do if they are sharded
     run: bool
     _fit: Fit | None = None

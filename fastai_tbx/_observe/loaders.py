@@ -4,16 +4,19 @@
 
 # %% auto #0
 __all__ = ['is_sharded', 'local', 'own_rows', 'batches', 'items', 'batch_items', 'is_shuffled', 'normalizes', 'normalization_of',
-           'n_inputs', 'is_stream']
+           'n_inputs', 'is_stream', 'workers', 'name_of_step']
 
 # %% ../../nbs/observe/loaders.ipynb #219980fe
+import inspect
 import math
 from collections.abc import Sized
+from functools import partial
 from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
+from fasttransform import ItemTransform, Transform
 from torch.utils import data
 
 from . import kinds
@@ -95,3 +98,22 @@ def is_stream(dl: Any) -> bool:
     if isinstance(dl := local(dl), DataLoader):
         return not dl.indexed
     return isinstance(getattr(dl, "dataset", None), data.IterableDataset) or not isinstance(dl, Sized)
+
+
+def workers(dl: Any) -> int | None:
+    "The worker processes of `dl`; `None` if it is not a loader that can have any."
+    if isinstance(dl := local(dl), DataLoader):
+        return int(dl.fake_l.num_workers)
+    return dl.num_workers if isinstance(dl, data.DataLoader) else None
+
+
+def name_of_step(step: Any) -> str:
+    "What the user calls a transform; empty for one that does nothing."
+    if isinstance(step, partial):
+        return name_of_step(step.func)
+    if type(step) in (Transform, ItemTransform):  # which wraps a function
+        name = step.name
+    else:
+        name = step.__qualname__ if inspect.isroutine(step) else type(step).__name__
+    is_default = getattr(step, "__module__", "") == DataLoader.__module__
+    return "" if is_default or name == "noop" else str(name).rpartition("<locals>.")[2]

@@ -16,7 +16,7 @@ import numpy as np
 from .._events.facts import Audited
 from . import axes, curves
 from .comparison import Comparison
-from .one_run import RunView
+from .one_run import RunView, duration
 from ..runs import Run, _by_model
 
 # %% ../../nbs/page/render.ipynb #db18d8c4
@@ -32,7 +32,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(number=axes.number, counted=axes.counted)
+    templates.filters.update(number=axes.number, counted=axes.counted, duration=duration)
     templates.globals.update(box=curves)
     return templates
 

@@ -9,6 +9,7 @@ __all__ = ['LEVELS', 'ERROR', 'WARNING', 'NOTE', 'known_level', 'Finding', 'Find
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._console import printable
 from .._events.markdown import escape
@@ -69,6 +70,7 @@ class Findings(list[Finding]):
         self.inapplicable: list[str] = []  # those that a fit of this sort cannot have
         self.lacking: list[str] = []  # those that it may have, although they could not be checked
         self.ignored: list[str] = []
+        self.timing: Any = None  # from `checkup`, a DataFrame of what loading costs
         self.reasons: dict[str, str] = {}  # why a kind is inapplicable or lacking
 
     @property

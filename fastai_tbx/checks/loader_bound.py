@@ -6,33 +6,98 @@
 __all__ = ['LoaderBound']
 
 # %% ../../nbs/checks/loader_bound.ipynb #3dd51244
+from dataclasses import replace
+
 import numpy as np
 
-from .._events import tags
-from .._verdict.findings import Finding
+from .._events import tags, times
+from .._events.times import FitTimes, Loader
+from .._verdict.findings import Finding, listed
 from .._verdict.record import FEWEST_SAMPLES, Record
 from ..check import Check
 
 # %% ../../nbs/checks/loader_bound.ipynb #450defc7
+_CHECKUP = "checkup(learn).timing shows what each item transform costs."
+
+
+def _for_items(loader: Loader) -> str:
+    if loader.is_stream:
+        return "Make the stream quicker, or save what it gives once, and train on that."
+    if loader.is_table:
+        return "A table's loader takes about as long for any number of rows, so raise bs."
+    cheaper = "cheaper to read, as by resizing or decoding them once, before the fit"
+    if loader.workers is None:
+        return f"This loader has no workers, so make the items {cheaper}. {_CHECKUP}"
+    if loader.workers < loader.cores > 1:
+        return (
+            f"Raise num_workers from {loader.workers} towards {loader.cores}, or make the items {cheaper}. {_CHECKUP}"
+        )
+    return f"There is no core to spare for another worker, so make the items {cheaper}. {_CHECKUP}"
+
+
+def _remedy(part: str, loader: Loader, device: str) -> str:
+    if part == times.TRANSFORM and not loader.is_table:
+        gpu = ", or train on a GPU" if device == "cpu" else ""
+        return (
+            f"Batch transforms run in the main process, so more workers will not help. Use fewer or cheaper ones{gpu}."
+        )
+    if part == times.MOVE:
+        pin = "Pass pin_memory=True to the loader, or send" if loader.could_pin and device == "cuda" else "Send"
+        return f"{pin} fewer bytes: keep pictures as uint8 until they are on the device."
+    if part == times.START and loader.workers:
+        keep = "pass persistent_workers=True, or " * loader.could_persist
+        return f"Each pass starts its workers anew. If the items are cheap, {keep}set num_workers=0. {_CHECKUP}"
+    return _for_items(loader)
+
+
+_DOINGS = {
+    times.START: "for the first batch of each pass",
+    times.ITEMS: "for the items",
+    times.MOVE: "for the move to the device",
+    times.TRANSFORM: "for the batch transforms",
+}
+
+
 class LoaderBound(Check):
     """Training waits for its data.
 
-    A fit that is long enough to matter spends most of its time waiting. Another program that has the processor looks
-    the same.
+    A fit that is long enough to matter spends most of its time, validation included, in its loaders. Another program
+    that has the processor looks the same.
     """
 
-    whole_fit, chart = True, tags.DATA_WAIT
+    probes = ["fastai_tbx.probes.timing:Timing"]
+    whole_fit, chart = True, FitTimes.tag()
 
-    SHORTEST = 20  # seconds; in a shorter fit, starting the workers takes much of the time
+    SHORTEST = 20  # seconds; a shorter fit has little to gain
     WAITING = 0.6  # of the time; a quicker loader could then more than halve the fit
 
     def judge(self, fit: Record) -> Finding | None:
-        wait = fit.curve(tags.DATA_WAIT, FEWEST_SAMPLES)
-        if fit.seconds < self.SHORTEST:
+        if not (timed := fit.optional(FitTimes)):
+            return self._from_the_curve(fit)
+        table = timed.deciding
+        self._require_length(table.total)
+        if (share := table.seconds(*times.LOADING) / table.total) <= self.WAITING:
+            return None
+        longest = max(times.LOADING, key=table.seconds)
+        slowest = listed([row.name for row in table.parts if row.part == longest == times.TRANSFORM])
+        message = f"The fit waited for data for {share:.0%} of its {table.total:.0f} s"
+        message += f", and {table.seconds(longest) / table.total:.0%} {_DOINGS[longest]} alone"
+        message += f" ({slowest}). " if slowest else ". "
+        advice = _remedy(longest, fit.fact(Loader), timed.device)
+        return self.found(tags.DATA_WAIT, f"{message}{timed.ranks}".strip(), advice)
+
+    def _require_length(self, seconds: float) -> None:
+        if seconds < self.SHORTEST:
             raise self.unchecked(f"the fit took under {self.SHORTEST} seconds")
+
+    def _from_the_curve(self, fit: Record) -> Finding | None:
+        "A run from before format 3 has the wait of its training batches, and no more."
+        wait = fit.curve(tags.DATA_WAIT, FEWEST_SAMPLES)
+        self._require_length(fit.seconds)
         share = float(np.median(wait.values[1:]))  # the first batch starts the workers
         if share <= self.WAITING:
             return None
         message = f"Training waited for data {share:.0%} of the time, in a fit of {fit.seconds:.0f} s."
         advice = "Raise num_workers if there are cores to spare, or preprocess the items once."
-        return self.found(tags.DATA_WAIT, message, advice, step=wait.since(wait.values > self.WAITING))
+        found = self.found(tags.DATA_WAIT, message, advice, step=wait.since(wait.values > self.WAITING))
+        return replace(found, _chart=tags.DATA_WAIT)

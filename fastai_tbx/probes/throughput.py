@@ -11,6 +11,7 @@ import sys
 import time
 from typing import Any
 
+import psutil
 import torch
 
 from .._events import tags
@@ -43,7 +44,7 @@ def _items(dl: Any, index: int, batches: int, batch: tuple[Any, ...]) -> float:
 
 # %% ../../nbs/probes/throughput.ipynb #3b5b80a6
 class Throughput(Probe):
-    """Write the samples a second, the share of time spent waiting for data, and the peak memory.
+    """Write the samples a second, the share of time spent waiting for data, and the memory.
 
     Args:
         every: The training batches between two points. `None` follows the `TensorBoardCallback`.
@@ -68,3 +69,8 @@ class Throughput(Probe):
             rate = {} if math.isnan(self._samples) else {tags.SAMPLES_PER_S: self._samples / self._seconds}
             self.log(rate | {tags.DATA_WAIT: self._waited / self._seconds} | _peak_memory(device_of(learn)))
             self.before_fit()
+
+    def after_epoch(self) -> None:
+        self.log({tags.MEMORY: psutil.Process().memory_info().rss / 2**20})
+        if (device := device_of(self.learn)).type == "cuda":
+            self.log({tags.DEVICE_MEMORY: torch.cuda.memory_allocated(device) / 2**20})

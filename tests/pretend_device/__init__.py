@@ -13,7 +13,8 @@ Like a real device, it
 - refuses an operation on tensors of two devices, except for scalars and indices on the host;
 - leaves the target of a non-blocking copy to the host full of 0xFF until something waits for it;
 - fails every later call once a kernel has met an index out of range (a device-side assert);
-- fails every call in a forked process.
+- fails every call in a forked process;
+- can be kept busy by `work`, which returns at once: events are reached, and waits end, only when it is done.
 
 It has no cuDNN, fused attention, Triton, CUDA graphs, NCCL, or sparse or nested tensors. The arithmetic is the CPU's,
 with products in half precision summed in float32, so it says nothing of speed, TF32, or the noise of atomic sums.
@@ -73,6 +74,11 @@ _WAITS = "nonzero masked_select equal _unique _unique2 unique_dim unique_consecu
 _ASSERTS = """index index_select _index_put_impl_ index_add index_add_ gather scatter scatter_ scatter_add scatter_add_
     scatter_reduce take _embedding_bag _embedding_bag_forward_only nll_loss_forward nll_loss2d_forward
     binary_cross_entropy multinomial""".split()
+
+
+def work(seconds):
+    "Queue a kernel that takes this long."
+    _runtime.pretend_work(ctypes.c_double(seconds))
 
 
 def _lstm_cell(given, hidden, c, given_bias=None, hidden_bias=None):

@@ -1,13 +1,18 @@
 // Stands in for the CUDA runtime: memory, streams, events, copies and sticky errors.
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <pthread.h>
+#include <thread>
 #include <vector>
 #include <cuda_runtime_api.h>
 
 namespace {
 struct Copy { void* target; std::vector<char> bytes; long number; };
+struct Event { long copies; double reached; };
+double busy_until = 0;
 std::vector<Copy> on_their_way;
 std::recursive_mutex lock;
 long copies = 0;
@@ -18,14 +23,20 @@ const cudaError_t NO_KERNEL = cudaErrorNoKernelImageForDevice;
 const size_t MEMORY = size_t(16) << 30;
 
 void tell(const char* what, size_t bytes = 0) { if (listener) listener(what, bytes); }
-void arrive(long upto) {
+double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+Event next_event() { return {copies, std::max(now(), busy_until)}; }
+void arrive(Event event) {
+  std::this_thread::sleep_for(std::chrono::duration<double>(event.reached - now()));
+  long upto = event.copies;
   std::lock_guard<std::recursive_mutex> held(lock);
   while (!on_their_way.empty() && on_their_way[0].number <= upto) {
     memcpy(on_their_way[0].target, on_their_way[0].bytes.data(), on_their_way[0].bytes.size());
     on_their_way.erase(on_their_way.begin());
   }
 }
-bool pending(long upto) { return !on_their_way.empty() && on_their_way[0].number <= upto; }
+bool pending(Event event) {
+  return event.reached > now() || (!on_their_way.empty() && on_their_way[0].number <= event.copies);
+}
 std::vector<std::pair<char*, size_t>> pinned;
 bool is_pinned(const void* p) {
   for (auto [start, size] : pinned) if (p >= start && p < start + size) return true;
@@ -38,6 +49,7 @@ bool is_pinned(const void* p) {
 
 extern "C" {
 void pretend_listen(void (*f)(const char*, size_t)) { listener = f; }
+void pretend_work(double seconds) { busy_until = next_event().reached + seconds; }
 void pretend_assert() { sticky = cudaErrorAssert; }
 int pretend_error() { return sticky; }
 int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) { *flags = 0, *active = 1; return 0; }
@@ -76,9 +88,9 @@ CALL(cudaMemcpyAsync, (void* to, const void* from, size_t n, cudaMemcpyKind kind
     on_their_way.push_back({to, std::vector<char>((char*)from, (char*)from + n), ++copies});
     memset(to, 0xFF, n);
   } else memmove(to, from, n))
-CALL(cudaDeviceSynchronize, (), tell("wait"); arrive(copies))
-CALL(cudaStreamSynchronize, (cudaStream_t), tell("wait"); arrive(copies))
-CALL(cudaStreamQuery, (cudaStream_t), if (pending(copies)) return cudaErrorNotReady)
+CALL(cudaDeviceSynchronize, (), tell("wait"); arrive(next_event()))
+CALL(cudaStreamSynchronize, (cudaStream_t), tell("wait"); arrive(next_event()))
+CALL(cudaStreamQuery, (cudaStream_t), if (pending(next_event())) return cudaErrorNotReady)
 CALL(cudaStreamWaitEvent, (cudaStream_t, cudaEvent_t, unsigned))
 CALL(cudaStreamCreateWithPriority, (cudaStream_t* s, unsigned, int), *s = (cudaStream_t) new long)
 CALL(cudaDeviceGetStreamPriorityRange, (int* least, int* greatest), *least = 0, *greatest = -3)
@@ -86,10 +98,13 @@ CALL(cudaStreamIsCapturing, (cudaStream_t, cudaStreamCaptureStatus* s), *s = cud
 CALL(cudaStreamGetCaptureInfo, (cudaStream_t, cudaStreamCaptureStatus* s, unsigned long long*, cudaGraph_t*,
   const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*), *s = cudaStreamCaptureStatusNone)
 CALL(cudaThreadExchangeStreamCaptureMode, (cudaStreamCaptureMode*))
-CALL(cudaEventCreateWithFlags, (cudaEvent_t* e, unsigned), *e = (cudaEvent_t) new long(0))
-CALL(cudaEventDestroy, (cudaEvent_t e), delete (long*)e)
-CALL(cudaEventRecord, (cudaEvent_t e, cudaStream_t), *(long*)e = copies)
-CALL(cudaEventRecordWithFlags, (cudaEvent_t e, cudaStream_t, unsigned), *(long*)e = copies)
-CALL(cudaEventQuery, (cudaEvent_t e), if (pending(*(long*)e)) return cudaErrorNotReady)
-CALL(cudaEventSynchronize, (cudaEvent_t e), tell("event"); arrive(*(long*)e))
+CALL(cudaEventCreateWithFlags, (cudaEvent_t* e, unsigned), *e = (cudaEvent_t) new Event{})
+CALL(cudaEventDestroy, (cudaEvent_t e), delete (Event*)e)
+CALL(cudaEventRecord, (cudaEvent_t e, cudaStream_t), *(Event*)e = next_event())
+CALL(cudaEventRecordWithFlags, (cudaEvent_t e, cudaStream_t, unsigned), *(Event*)e = next_event())
+CALL(cudaEventQuery, (cudaEvent_t e), if (pending(*(Event*)e)) return cudaErrorNotReady)
+CALL(cudaEventElapsedTime, (float* ms, cudaEvent_t a, cudaEvent_t b),
+  if (pending(*(Event*)a) || pending(*(Event*)b)) return last = cudaErrorNotReady;
+  *ms = (((Event*)b)->reached - ((Event*)a)->reached) * 1000)
+CALL(cudaEventSynchronize, (cudaEvent_t e), tell("event"); arrive(*(Event*)e))
 }
