@@ -11,12 +11,13 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 from urllib.request import ProxyHandler, build_opener
 
+import numpy as np
+import pandas as pd
 import psutil
 import torch
 from fastai.basics import (
@@ -33,6 +34,7 @@ from fastai.basics import (
 from fastai.callback import hook
 from fastai.callback import tensorboard as stock
 from fastai.callback.progress import ProgressCallback
+from fastai.tabular.all import Categorify, FillMissing, TabularDataLoaders, tabular_learner
 from fastai.text.all import AWD_LSTM, LMDataLoader, Numericalize, awd_lstm_lm_config, language_model_learner
 from fastai.vision.all import Categorize, Normalize, TensorImage, create_unet_model, resnet18
 from tbparse import SummaryReader
@@ -41,8 +43,6 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 from turns import time_fits
 
-from fastai_tbx._loop.fit import Fit
-from fastai_tbx._observe.watch import ModuleWatch
 from fastai_tbx.all import ActivationStats, ParameterStats, SyncWriter, TensorBoardCallback, read_run
 from fastai_tbx.probes.graph import GraphRecorder
 
@@ -103,6 +103,20 @@ def awd_lstm(steps):
     return quiet(language_model_learner(dls, AWD_LSTM, config, pretrained=False, metrics=accuracy))
 
 
+def table(rows=4480):
+    "Six categorical columns and three continuous ones, of which one has gaps."
+    set_seed(0)
+    rng = np.random.default_rng(0)
+    kinds = {f"kind{i}": rng.integers(0, 3 + 4 * i, rows).astype(str) for i in range(6)}
+    sizes = {f"size{i}": rng.normal(size=rows) for i in range(3)}
+    frame = pd.DataFrame(kinds | sizes)
+    frame.loc[::50, "size0"] = np.nan
+    frame["y"] = np.where(frame.size1 + (frame.kind0 == "1") + rng.normal(size=rows) / 2 > 0.5, "yes", "no")
+    procs, valid = [Categorify, FillMissing, Normalize], list(range(rows * 4 // 5, rows))
+    dls = TabularDataLoaders.from_df(frame, ".", procs, list(kinds), list(sizes), "y", valid_idx=valid, device=DEVICE)
+    return quiet(tabular_learner(dls, metrics=accuracy))
+
+
 class Histograms(Callback):
     "The usual way to watch parameters."
 
@@ -151,7 +165,7 @@ def against(peer, make_peer, make_learner, steps, steps_a_turn, rows):
 def scalars():
     rows = {
         "scalars only, MLP": (partial(ours, trace_model=False, log_preds=False, probes=[]), 1 / 5, 1 / 15),
-        "all defaults, MLP": (ours, 1, 1 / 2),
+        "all defaults, MLP": (ours, 0.33, 0.15),
     }
     against("stock, scalars only", lambda: [stock.TensorBoardCallback(folder(), False, False)], mlp, 5000, 10, rows)
 
@@ -173,49 +187,28 @@ def parameters():
     against("`add_histogram`", lambda: [Histograms()], resnet, 25, 1, rows)
 
 
-@contextmanager
-def clocked(spent):
-    "Add the time of each call into a probe, a hook or the writer to the list `spent`."
-
-    def timed(method):
-        def call(*args):
-            start = time.perf_counter()
-            result = method(*args)
-            spent.append(time.perf_counter() - start)
-            return result
-
-        return call
-
-    with ExitStack() as stack:
-        for cls, name in ((Fit, "_guarded"), (ModuleWatch, "guarded")):
-            stack.enter_context(patch.object(cls, name, timed(getattr(cls, name))))
-        yield
-
-
 def defaults(name, make):
-    "Two epochs of about a minute each. A longer fit is sampled less often, and costs less."
-    steps = round(10 * 60 / time_fits(partial(make, 10), {"warm-up": ours(), "none": []}, 1, 10)["none"])
-    first = make(steps)
+    "Two epochs of 50 steps. A longer fit is sampled less often, and costs less."
+    time_fits(partial(make, 10), {"warm-up": ours()}, 1, 10)
+    first = make(50)
     first.create_opt()
 
     def sharing():
         "Copies of a model differ in speed by a few percent, with where their memory lies. So the fits share one."
-        learn = make(steps)
+        learn = make(50)
         learn.model, learn.opt = first.model, first.opt
         return learn
 
-    with clocked(spent := []):
-        seconds = time_fits(sharing, {"none": [], "ours": ours(), "again": []}, 2, 1)
-    detail = f"{seconds['ours']:.1f} s for {2 * steps} steps, {sum(spent):.1f} of them in our code; "
-    detail += f"no callback {seconds['none']:.1f} and {seconds['again']:.1f}"
-    row(
-        f"all defaults, {name}",
-        "no callback",
-        2 * seconds["ours"] / (seconds["none"] + seconds["again"]),
-        1.03,
-        1.01,
-        detail,
-    )
+    ratios, own, gaps = [], [], []
+    for _ in range(3):
+        seconds = time_fits(sharing, {"none": [], "ours": (cbs := ours()), "again": []}, 2, 1)
+        bare = (seconds["none"] + seconds["again"]) / 2
+        ratios.append(seconds["ours"] / bare)
+        own.append(cbs[0].timing.to_frame().query("part == 'fastai_tbx'").seconds.sum() / bare)
+        gaps.append(abs(seconds["none"] - seconds["again"]) / bare)
+    detail = f"{', '.join(f'{ratio:.3f}' for ratio in ratios)} of {bare:.0f} s; {statistics.median(own):.1%} in our "
+    detail += f"code; two bare fits differ by up to {max(gaps):.1%}"
+    row(f"all defaults, {name}, 100 steps", "no callback", statistics.median(ratios), 1.02, 1.01, detail)
 
 
 def cnn():
@@ -224,6 +217,51 @@ def cnn():
 
 def rnn():
     defaults("AWD_LSTM", awd_lstm)
+
+
+def short():
+    "Three epochs of 56 steps, as in a sweep."
+    time_fits(table, {"warm-up": ours()}, 1, 10)
+    rounds = [time_fits(table, {"none": [], "ours": ours()}, 3, 10) for _ in range(9)]
+    ratios = sorted(seconds["ours"] / seconds["none"] for seconds in rounds)
+    detail = f"{ratios[0]:.2f} to {ratios[-1]:.2f}, of {statistics.median(r['none'] for r in rounds):.2f} s"
+    row("all defaults, a table, 168 steps", "no callback", statistics.median(ratios), 1.4, 1.15, detail)
+
+
+def many():
+    "The last fits of a long run take turns with the first fits of new ones, in case the machine's speed has changed."
+    learn, cbs, young, first, last = mlp(4), ours(quiet=True), mlp(4), [], []
+    for index in range(1000):
+        last.append(seconds_of(partial(learn.fit, 1, cbs=cbs)))
+        if index >= 950:
+            if index % 10 == 0:
+                young.fit(1, cbs=(new := ours(quiet=True)))
+            first.append(seconds_of(partial(young.fit, 1, cbs=new)))
+    first, last = statistics.median(first), statistics.median(last[950:])
+    detail = f"{last * 1e3:.0f} ms; the first {first * 1e3:.0f}"
+    row("the last of 1,000 fits of one run", "the first", last / first, 1.2, 1.0, detail)
+
+
+def accounting():
+    fits = {
+        "MLP": partial(mlp, 1000),
+        "table": table,
+        "resnet18": partial(resnet, 5),
+        "AWD_LSTM": partial(awd_lstm, 10),
+    }
+    gaps = {}
+    for name, make in fits.items():
+        wall = seconds_of(partial(make().fit, 2, cbs=(cbs := ours(quiet=True))))
+        gaps[name] = wall / cbs[0].timing.to_frame().seconds.sum()
+    detail = ", ".join(f"{name} {gap:.4f}" for name, gap in gaps.items())
+    row(
+        "a fit's wall time",
+        "the sum of `Timing`'s rows",
+        max(max(gaps.values()), 1 / min(gaps.values())),
+        1.05,
+        1.01,
+        detail,
+    )
 
 
 def seconds_of(func):
@@ -330,8 +368,10 @@ def scaling():
         )
 
 
+PARTS = scalars, short, many, accounting, activations, parameters, cnn, rnn, graph, reading, scaling
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (scalars, activations, parameters, cnn, rnn, graph, reading, scaling)}
+    parts = {part.__name__: part for part in PARTS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -68,6 +68,15 @@ def _echo_of(log_dir: str) -> FileWriter:
     return _FileWriter(SimpleNamespace(add_event=lambda event: None, get_logdir=lambda: log_dir))
 
 
+@functools.lru_cache(16)
+def _blank(tags: tuple[str, ...]) -> bytes:
+    "An event with these tags. Most steps have the same ones, and to fill in a copy is quicker than to build one."
+    event = Event()
+    for tag in tags:
+        event.summary.value.add(tag=tag)
+    return bytes(event.SerializeToString())
+
+
 def _is_hooked() -> bool:
     return FileWriter.add_event.__module__ != FileWriter.__module__
 
@@ -134,10 +143,10 @@ class SyncWriter(SummaryWriter):
         step, walltime = int(step or 0), time.time() if walltime is None else walltime
         events = [Event(wall_time=walltime, step=step, summary=Summary(value=others))] if others else []
         if scalars:
-            events.insert(0, Event(wall_time=walltime, step=step))
-            add = events[0].summary.value.add
-            for tag, value in scalars.items():
-                add(tag=tag, simple_value=value)
+            events.insert(0, event := Event.FromString(_blank(tuple(scalars))))
+            event.wall_time, event.step = walltime, step
+            for value, number in zip(event.summary.value, scalars.values()):
+                value.simple_value = number
         if sub_run is None:
             self._events.add_event(*events)
         else:

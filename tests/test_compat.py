@@ -75,6 +75,10 @@ CHECKS = {
     ),
     "has_storage": lambda: compat.has_storage(ONE) and not compat.has_storage(ONE.to_sparse()),
     "foreach_norm": lambda: compat.foreach_norm([torch.tensor([3.0, 4.0])])[0] == 5,
+    "joined": lambda: compat.joined([ONE, torch.zeros(2)]).tolist() == [1, 0, 0],
+    "set_grad_enabled": lambda: under(
+        torch.no_grad(), lambda: compat.set_grad_enabled(True) or torch.is_grad_enabled()
+    ),
     "sparse_values": lambda: compat.sparse_values(torch.eye(2).to_sparse()).tolist() == [1, 1],
     "in_transform": lambda: not compat.in_transform() and torch.vmap(lambda x: x * bool(compat.in_transform()))(ONE),
     "Conv": lambda: issubclass(nn.ConvTranspose3d, compat.Conv),

@@ -12,6 +12,7 @@ import posixpath
 import random
 import re
 import time
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,24 @@ def _file_system(url: str) -> tuple[Any, str]:
 
 # %% ../../nbs/events/folder.ipynb #1975f55e
 _SLOWEST_UPLOAD = 100_000  # bytes a second
+
+
+class _LocalSizes(Mapping[str, int]):
+    "A run has a file for each fit, so a size is looked up only when it is asked for."
+
+    def __init__(self, path: str) -> None:
+        self.files = {entry.name: entry for entry in os.scandir(path) if entry.is_file()}
+
+    def __getitem__(self, name: str) -> int:
+        with suppress(FileNotFoundError):  # such as another process's draft
+            return self.files[name].stat().st_size
+        return 0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.files)
+
+    def __len__(self) -> int:
+        return len(self.files)
 
 
 class Folder:
@@ -98,19 +117,15 @@ class Folder:
         self.fs.invalidate_cache()
         return bool(self._request("exists", self.path, seconds=seconds))
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> Mapping[str, int]:
         "The size of each file by its name; nothing if there is no such folder."
-        sizes = {}
         with suppress(FileNotFoundError, NotADirectoryError):
-            if not self.local:
-                self.fs.invalidate_cache()
-                entries = self._request("ls", self.path, detail=True)
-                return {posixpath.basename(e["name"]): e["size"] for e in entries if e["type"] != "directory"}
-            for path in Path(self.path).iterdir():
-                with suppress(FileNotFoundError):  # such as another process's draft
-                    if path.is_file():
-                        sizes[path.name] = path.stat().st_size
-        return sizes
+            if self.local:
+                return _LocalSizes(self.path)
+            self.fs.invalidate_cache()
+            entries = self._request("ls", self.path, detail=True)
+            return {posixpath.basename(e["name"]): e["size"] for e in entries if e["type"] != "directory"}
+        return {}
 
     def event_files(self) -> list[str]:
         "The names of the event files, in the order that TensorBoard reads them."

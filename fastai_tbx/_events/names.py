@@ -10,7 +10,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from .folder import is_event_file
 
@@ -28,7 +28,7 @@ def next_name(existing: Collection[str], suffix: str = "") -> str:
     return next((name for name in names if name > last), f"{last}.tbx{os.urandom(2).hex()}{suffix}")
 
 # %% ../../nbs/events/names.ipynb #fa036bd5
-def of_others(sizes: dict[str, int]) -> dict[str, int]:
+def of_others(sizes: Mapping[str, int]) -> dict[str, int]:
     "Those of a folder's files that hold the events of another process."
     ours = re.compile(rf"\.{re.escape(socket.gethostname())}\.tbx\d+\.{os.getpid()}\.")
     events = (name for name in sizes if is_event_file(name) and name != NEWEST_HPARAMS)

@@ -15,7 +15,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +39,7 @@ class Destination:
         "The folder in which files are written."
         return self.folder
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> Mapping[str, int]:
         return self.folder.sizes()
 
     def event_files(self) -> list[str]:
@@ -149,7 +149,7 @@ class Spool(Destination):
         return self.answers.get(key, guess)
 
     def _list(self) -> None:
-        self.listing = self.folder.sizes()
+        self.listing = dict(self.folder.sizes())
 
     def _read(self, name: str) -> bytes:
         self._list()  # under some policies, S3 answers "forbidden" for a file that is not there
@@ -174,7 +174,7 @@ class Spool(Destination):
         if not known:
             self._warn(error)
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> Mapping[str, int]:
         self._try(self._list)
         return self.listing
 

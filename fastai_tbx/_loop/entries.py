@@ -31,7 +31,9 @@ class Entries:
         for tag, value in values.items():
             if not isinstance(tag, str):
                 raise TypeError(f"A tag must be a string, not {tag!r}")
-            if type(value) is float or isinstance(value, numbers.Real):
+            if type(value) is float:
+                self.scalars[tag] = value
+            elif isinstance(value, numbers.Real):
                 self.scalars[tag] = float(value)
             elif isinstance(value, str):
                 self.summaries.append(summaries.text(tag, escape(value)))

@@ -25,9 +25,11 @@ from .._events.facts import FitEnd
 from . import ending, ranks
 from .progress import Part, Progress
 from .ranks import Mail
-from .stopwatch import LOOP, OURS, Idle, Stopwatch
+from .stopwatch import LOOP, Idle, Stopwatch
 from .._observe import compat, loaders
+from .._observe.clock import OURS
 from .._observe.model import has_sharded_weights, is_distributed, is_watchable
+from .._observe.watch import ModuleWatch
 from .._stats.transfer import to_host
 from .._twin.twin import twin_of
 
@@ -80,6 +82,7 @@ class Fit:
         self.handlers: dict[tuple[Any, str, bool], list[tuple[Member, Callable[[], Any]]]] = defaultdict(list)
         self.failed: set[Member] = set()
         self.watchers: list[tuple[Member, Any]] = []
+        self.entered: list[Member] = []  # those whose watches enclose this batch
         self.fetches: list[tuple[Member, list[Tensor], Callable[..., Any]]] = []  # for the next write
         self.unended: dict[str, set[Any]] = {}  # the callbacks that have yet to see the end of a batch or epoch
         self.watches, self.clock, self.started, self.validated = ExitStack(), 0.0, False, False
@@ -148,15 +151,29 @@ class Fit:
         if probe not in self.failed and probe.run and probe._owner.run:
             return self._guarded(probe, func, *args)
 
+    def _call_each(self, handlers: list[tuple["Member", Callable[[], Any]]], then: Any = None) -> None:
+        "`call` for each, in one frame, since a step has about forty. `then` gets any result that is not `None`."
+        failed = self.failed
+        for probe, handler in handlers:
+            if probe.run and probe._owner.run and probe not in failed:
+                try:
+                    if (result := handler()) is not None and then:
+                        then(probe, result)
+                except Exception as error:
+                    self._failed(probe, error)
+
     def _guarded(self, probe: "Member", func: Callable[..., Any], *args: Any) -> Any:
-        "The failure policy: an error is one warning, and turns the probe off for this fit."
         try:
             return func(*args)
-        except _CANCELS:
-            raise
         except Exception as error:
-            self.failed.add(probe)
-            probe._fail(error)
+            self._failed(probe, error)
+
+    def _failed(self, probe: "Member", error: Exception) -> None:
+        "The failure policy: an error is one warning, and turns the probe off for this fit."
+        if isinstance(error, _CANCELS):
+            raise error
+        self.failed.add(probe)
+        probe._fail(error)
 
     def _fetch(self) -> None:
         "Bring what the probes have asked for to the host, in one transfer."
@@ -181,15 +198,14 @@ class Fit:
 
     def deliver(self, cb: Any, event: str) -> None:
         "Pass an event that fastai gave `cb` on to the probes that it carries."
-        if event == "after_loss" and self.watchers:
+        if event == "after_loss" and self.entered:
             self.watches.close()
         elif event in ("after_batch", "after_epoch"):
             if cb not in self.unended.get(event, ()) or self.learn.lock.locked():  # inference holds the lock
                 return
             self.unended[event].remove(cb)
         if handlers := self.handlers.get((cb, event, self.progress.training)):
-            for probe, handler in handlers:
-                self.call(probe, handler)
+            self._call_each(handlers)
             if event == "after_batch" or not self.progress.batch:
                 self._write()
             if event == "after_batch" and self.progress.training:
@@ -350,20 +366,20 @@ class Fit:
     def _watching(self) -> Iterator[None]:
         "Enter each probe's watch around the real forward and loss, or else around a forward of the twin."
         with self.watches:
-            first_hook = RemovableHandle.next_id
-            entered = [probe for probe, watch in self.watchers if self.call(probe, self._enter, probe, watch)]
-            if entered and not is_watchable(self.learn):
+            first_hook, self.entered = RemovableHandle.next_id, []
+            self._call_each(self.watchers, self._enter)
+            if (entered := self.entered) and not is_watchable(self.learn):
                 self.call(entered[0], self._rehearse, first_hook)
                 self.failed.update(entered if entered[0] in self.failed else ())  # one warning speaks for all
             self.stopwatch.forward()
             yield
 
-    def _enter(self, probe: "Member", watch: Callable[[], Any]) -> bool:
-        if (context := watch()) is None:
-            return False
+    def _enter(self, probe: "Member", context: Any) -> None:
+        if isinstance(context, ModuleWatch):
+            context.clock = self.stopwatch.clock
         context.__enter__()
         self.watches.push(partial(self._exit, probe, context))
-        return True
+        self.entered.append(probe)
 
     def _exit(self, probe: "Member", context: Any, *error: Any) -> None:
         self._guarded(probe, context.__exit__, *error)  # which cannot swallow an error of the model's

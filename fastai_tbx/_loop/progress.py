@@ -9,6 +9,7 @@ __all__ = ['Part', 'Progress']
 import math
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -31,6 +32,14 @@ class Part(Enum):
     FIT, EPOCH, TRAIN, VALIDATE, BATCH = "fit", "epoch", "train", "validate", "batch"
 
 # %% ../../nbs/loop/progress.ipynb #f348fb4e
+@lru_cache(8)  # each probe asks on each step
+def _is_due(index: int, length: int, every: int | None) -> bool:
+    interval = every or max(math.ceil(2 * math.sqrt(length)), math.ceil(length / 100), 1)
+    # A fit that is stopped early may never reach its second interval.
+    early = not every and 16 <= index < interval and any(index == interval >> n for n in range(16))
+    return early or index % interval == 0
+
+
 @dataclass
 class Progress:
     "One fit's place in its epochs and batches."
@@ -101,10 +110,7 @@ class Progress:
         "Whether this is the first, the last or an `every`-th training batch. A longer fit has more, up to 100."
         if not (self.training and self.batch):
             return False
-        interval = every or max(math.ceil(2 * math.sqrt(self.length)), math.ceil(self.length / 100), 1)
-        # A fit that is stopped early may never reach its second interval.
-        early = not every and 16 <= self.index < interval and any(self.index == interval >> n for n in range(16))
-        return self.last or early or self.index % interval == 0
+        return self.last or _is_due(self.index, self.length, every)
 
     @property
     def has_loss(self) -> bool:

@@ -10,7 +10,6 @@ __all__ = ['named_tensors', 'tensors', 'map_tensors', 'plain', 'batch_size', 'ro
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +38,8 @@ def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def tensors(value: Any) -> list[Tensor]:
+    if type(value) is tuple and all(isinstance(part, Tensor) for part in value):  # as most batches are
+        return list(value)
     return [tensor for _, tensor in named_tensors(value)]
 
 # %% ../../nbs/observe/tensors.ipynb #cc03139f
@@ -101,8 +102,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 # %% ../../nbs/observe/tensors.ipynb #6980552d
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:  # a class is several times quicker to enter than a generator
     "Compute out of sight of autograd, autocast, tensor subclasses and torch function modes."
-    with compat.no_torch_function(), compat.no_autocast(), torch.no_grad():
-        yield
+
+    def __enter__(self) -> None:
+        self.guards, self.had_grad = (compat.no_torch_function(), compat.no_autocast()), torch.is_grad_enabled()
+        for guard in self.guards:
+            guard.__enter__()
+        compat.set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        compat.set_grad_enabled(self.had_grad)
+        for guard in self.guards[::-1]:
+            guard.__exit__(*error)

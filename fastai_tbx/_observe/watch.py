@@ -7,6 +7,7 @@ __all__ = ['ModuleWatch', 'view_of', 'Labels', 'OperationWatch']
 
 # %% ../../nbs/observe/watch.ipynb #d088fe24
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from . import compat
+from .clock import OURS, Clock
 from .model import ROOT, named_modules, original
 from .tensors import tensors, unobserved
 
@@ -28,6 +30,7 @@ class ModuleWatch:
         self.calls: list[nn.Module] = []  # those in progress, outermost first
         self.error: Exception | None = None
         self.enters = True  # whether `enter` has anything to do
+        self.clock: Clock | None = None  # of a fit, whose forward is not to be charged for the watch
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         "`module` is about to run."
@@ -40,10 +43,11 @@ class ModuleWatch:
         return f"{type(module).__name__} ({self.names[module] or ROOT})"
 
     def guarded(self, method: Callable[..., None], *args: Any) -> None:
-        if self.error is None:
+        if self.error is not None:
+            return
+        with self.clock.charging(OURS) if self.clock else nullcontext(), unobserved():
             try:
-                with unobserved():
-                    method(*args)
+                method(*args)
             except Exception as error:
                 self.error = error
 

@@ -9,6 +9,7 @@ __all__ = ['from_decoded', 'cells', 'summary']
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from .._events import summaries
@@ -22,10 +23,15 @@ from .._reading.tables import own_values
 def from_decoded(x: Any, y: Any, samples: Any, outs: Any) -> list[Sample]:
     "Samples from the four values of a loader's `show_results(show=False)`."
     if samples is None:  # two `Tabular`s, with the targets and with the predictions
-        given, predicted = own_values(x), y.new(y.items).decode().items[list(x.y_names)].add_suffix(" prediction")
-        inputs = given[[name for name in x.x_names if name in given]].map(as_typed)
-        parts = inputs, given[list(x.y_names)], predicted
-        return [Sample(*rows) for rows in zip(*(part.to_dict("records") for part in parts))]
+        rows = own_values(x.new(pd.concat([x.items, y.items], ignore_index=True))).to_dict("records")  # in one decoding
+        return [
+            Sample(
+                {name: as_typed(given[name]) for name in x.x_names if name in given},
+                {name: given[name] for name in x.y_names},
+                {f"{name} prediction": predicted[name] for name in x.y_names},
+            )
+            for given, predicted in zip(rows, rows[len(x) :])
+        ]
     n_inp = len(x) if type(x) is tuple else 1
     if kinds.is_a(x, kinds.NOISE):  # a GAN's noise, from which no particular target follows
         return [Sample({}, headed("real", sample[1:]), headed("generated", out)) for sample, out in zip(samples, outs)]

@@ -9,6 +9,7 @@ __all__ = ['CLASSES', 'LABELS', 'VALUES', 'ERRORS', 'pick', 'Head', 'Scores', 't
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -60,7 +61,7 @@ class Head:
             output = output if output.ndim > 1 else output[:, None]
             output, target = output.movedim(self.axis, -1), target.reshape(output.shape).movedim(self.axis, -1)
             return Scores(self, output, target.argmax(-1) if self.soft else target)
-        output = output.movedim(self.axis, -1)
+        output = output if self.axis == -1 else output.movedim(self.axis, -1)
         if output.shape[:-1].numel() != target.numel():
             return None
         if output.ndim == 2 and len(output) != len(target):  # the model has flattened its sequences
@@ -82,6 +83,8 @@ class Scores:
 
     def pieces(self, limit: int = budget.floats(budget.SCRATCH)) -> Iterator["Scores"]:
         "The scores in order, about `limit` values at a time: a few items, or a part of one."
+        if 0 < self.output.numel() <= limit:
+            return iter([self])
         size = max(self.output[0].numel(), 1)
         if size <= limit or self.output.ndim < 3:
             rows = max(limit // size, 1)
@@ -103,6 +106,10 @@ class Scores:
 
     def counted(self) -> Tensor:
         "Which targets count."
+        return self._counted
+
+    @cached_property
+    def _counted(self) -> Tensor:
         if self.head.task == CLASSES:
             return (self.target >= 0) & (self.target < self.output.shape[-1]) & (self.target != self.head.ignored)
         return self.target.isfinite() & (self.target.float() != self.head.ignored)
@@ -140,6 +147,8 @@ class Scores:
     def item_losses(self) -> Tensor:
         "The mean over each item's targets. It is minus infinity if none counts, so a NaN is the model's own."
         size = len(self.output)
+        if self.target.ndim == 1:
+            return self.losses().where(self.counted(), -math.inf)
         totals, counts = self.losses().reshape(size, -1).sum(1), self.counted().reshape(size, -1).float().sum(1)
         return (totals / counts).where(counts > 0, -math.inf)
 

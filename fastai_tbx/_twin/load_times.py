@@ -9,7 +9,7 @@ __all__ = ['load_times']
 import re
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import islice
 from typing import Any
 from unittest.mock import patch
@@ -41,14 +41,11 @@ class _Timed:
         return getattr(self.timed, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer = self.clock.running[1]
-        self.clock.switch(self.key if self.key[1] else outer)
-        try:
-            return self.timed(*args, **kwargs)
-        finally:
+        with self.clock.charging(self.key) if self.key[1] else nullcontext():
+            result = self.timed(*args, **kwargs)
             if self.is_queued:
                 torch.cuda.synchronize()
-            self.clock.switch(outer)
+        return result
 
 
 def _places(dl: Any) -> Iterator[tuple[Any, str, str]]:

@@ -18,7 +18,7 @@ from .._reading.reader import Reader, as_batch
 from .._reading.reading import Reading
 from .._twin.kept import Batch
 from .._twin.twin import twin_of
-from ._decoding import decoder, sample_of
+from ._decoding import decoded, decoder
 from ._items import Item, item_of
 
 SPLITS = "train", "valid"
@@ -60,7 +60,8 @@ def samples_of(learn: Learner, frame: pd.DataFrame, items: Items, has_labels: bo
             with decoder(learn, loaders.local(learn.dls[ds_idx])) as dl:
                 for key in keys:
                     items[key].index = key[1]
-                samples |= {key: _captioned(sample_of(learn, dl, items[key]), rows[key], has_labels) for key in keys}
+                found = decoded(learn, dl, [items[key] for key in keys])
+                samples |= {key: _captioned(sample, rows[key], has_labels) for key, sample in zip(keys, found)}
     return [samples[key] for key in rows if key in samples]
 
 

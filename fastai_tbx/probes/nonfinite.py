@@ -72,7 +72,7 @@ class NonFiniteWatch(Probe):
         gradients: list[Any] = [p.grad for p in owners]
         if gradients and not (self._waits or scales_loss(self.learn)):  # a scaler is about to wait anyway
             self._sent, gradients = (owners, Transfer([origin.norms(gradients)])), []
-        loss, *norm = self.this_fit.loss(*([origin.norms(gradients).sum()] if gradients else []))
+        loss, *norm = self.this_fit.loss(*([origin.total(gradients)] if gradients else []))
         bad_gradients = not all(map(math.isfinite, norm)) and any(map(origin.is_bad, gradients))
         if bad_gradients or not math.isfinite(loss):
             self._locate(moment, not math.isfinite(loss))

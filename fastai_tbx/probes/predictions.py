@@ -8,6 +8,7 @@ __all__ = ['tensorboard_log', 'SamplePredictions']
 # %% ../../nbs/probes/predictions.ipynb #4a608ae4
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from plum import dispatch
@@ -26,7 +27,7 @@ from .._stats.transfer import Transfer
 from .._twin.kept import Kept
 from .._twin.twin import twin_of
 from ..probe import Probe
-from ._decoding import decoder, sample_of, shown_by_fastai
+from ._decoding import decoded, decoder, shown_by_fastai
 from ._items import Item, current_item, item_of
 
 # %% ../../nbs/probes/predictions.ipynb #c1d16281
@@ -39,9 +40,8 @@ def tensorboard_log(x: Any, y: Any, samples: Any, outs: Any, writer: Any, step: 
     writer.file_writer.add_summary({"value": [value]}, step)
 
 
-def _is_users(*args: Any) -> bool:
+def _is_users(method: Any) -> bool:
     "plum keeps all functions of one name together, fastai's included if they have been imported."
-    method, _ = tensorboard_log.resolve_method(args)  # type: ignore[attr-defined]
     return not method.__module__.startswith(("fastai_tbx.", "fastai.callback."))
 
 # %% ../../nbs/probes/predictions.ipynb #77b5983c
@@ -141,8 +141,11 @@ class SamplePredictions(Probe):
 
     def _log_by_user(self, items: list[Item], dl: Any) -> bool:
         "Hand the samples to the user's own `tensorboard_log`, if there is one for their types."
+        function: Any = tensorboard_log
+        if not any(_is_users(method.implementation) for method in function.methods):
+            return False
         first = shown_by_fastai(self.learn, dl, items[0])
-        if not first or not _is_users(*first, self.writer, self.step):
+        if not first or not _is_users(function.resolve_method((*first, self.writer, self.step))[0]):
             return False
         x, y, samples, outs = shown_by_fastai(self.learn, dl, *items) or first
         tensorboard_log(x, y, samples, outs, self.writer, self.step)
@@ -159,6 +162,7 @@ class SamplePredictions(Probe):
         shown = {tags.SAMPLES: self._fixed or self._predict(ds_idx), tags.WORST: self._worst_items(dl)}
         self.before_epoch()
         with decoder(self.learn, dl) as dl:
-            for tag, items in shown.items():
-                if items and not (tag == tags.SAMPLES and self._log_by_user(items, dl)):
-                    self.log({}, [summary(tag, [sample_of(self.learn, dl, item) for item in items])])
+            if shown[tags.SAMPLES] and self._log_by_user(shown[tags.SAMPLES], dl):
+                del shown[tags.SAMPLES]
+            samples = iter(decoded(self.learn, dl, [item for items in shown.values() for item in items]))
+            self.log({}, [summary(tag, list(islice(samples, len(items)))) for tag, items in shown.items() if items])

@@ -32,15 +32,14 @@ def _peak_memory(device: torch.device) -> dict[str, float]:
     return {tags.PEAK_MEMORY: peak / (2**20 if sys.platform == "darwin" else 2**10)}
 
 # %% ../../nbs/probes/throughput.ipynb #30dbf26e
-def _items(dl: Any, index: int, batches: int, batch: tuple[Any, ...]) -> float:
-    "The items in the `index`-th of an epoch's `batches`; NaN if that cannot be told."
-    if size := loaders.batch_items(dl):
-        if index < batches - 1 or getattr(dl, "drop_last", False):
-            return size
-        total = dl.n_padded // dl.world_size if loaders.is_sharded(dl) else loaders.items(dl)
-        if 0 < total - index * size <= size:
-            return int(total - index * size)
-    return certain_items(batch) or math.nan
+def _batch_sizes(dl: Any, batches: int) -> tuple[int | None, int | None]:
+    "The items in an ordinary batch of an epoch, and in its last; `None` if only the batch itself can tell."
+    size = loaders.batch_items(dl)
+    if not size or getattr(dl, "drop_last", False):
+        return size, size
+    total = dl.n_padded // dl.world_size if loaders.is_sharded(dl) else loaders.items(dl)
+    left = total - (batches - 1) * size
+    return size, int(left) if 0 < left <= size else None
 
 # %% ../../nbs/probes/throughput.ipynb #3b5b80a6
 class Throughput(Probe):
@@ -57,13 +56,16 @@ class Throughput(Probe):
         self._samples, self._seconds, self._waited = 0.0, 0.0, 0.0
 
     def before_train(self) -> None:
+        self._sizes: tuple[int | None, ...] = ()
         self._clock = time.perf_counter()
 
     def after_batch(self) -> None:
         fit, learn = self.this_fit, self.learn
         start, self._clock = self._clock, time.perf_counter()
         self._seconds += self._clock - start
-        self._samples += _items(learn.dl, learn.iter, learn.n_iter, fit.batch) * fit.mail.size
+        self._sizes = self._sizes or _batch_sizes(learn.dl, learn.n_iter)
+        size = self._sizes[learn.iter >= learn.n_iter - 1] or certain_items(fit.batch) or math.nan
+        self._samples += size * fit.mail.size
         self._waited += fit.waited
         if self.sampled:
             rate = {} if math.isnan(self._samples) else {tags.SAMPLES_PER_S: self._samples / self._seconds}

@@ -9,7 +9,9 @@ __all__ = ['Split', 'baseline', 'tells']
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..._events.outcomes import Baseline
 from ..._reading.heads import CLASSES, VALUES, Head
@@ -17,6 +19,7 @@ from ..._reading.heads import CLASSES, VALUES, Head
 # %% ../../../nbs/probes/measure/simple.ipynb #3d78d62d
 _FEWEST = 64  # rows of each split
 _PENALTIES, _NEIGHBOURS = (0.001, 0.03, 1), 5
+_AT_ONCE = 64  # rows, whose distances then stay in the cache
 _MOST_LEVELS = 32  # of whole numbers that are taken for classes
 
 Split = dict[str, NDArray[Any]]
@@ -37,10 +40,14 @@ def _linear(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDA
 
 
 def _neighbours(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDArray[Any]:
-    distances = (x**2).sum(1) - 2 * (x if other is None else other) @ x.T
-    if other is None:
-        np.fill_diagonal(distances, np.inf)
-    guess: NDArray[Any] = y[np.argpartition(distances, _NEIGHBOURS)[:, :_NEIGHBOURS]].mean(1)
+    asked, nearest = torch.from_numpy(x if other is None else other), list[Tensor]()
+    known, squares = torch.from_numpy(x).T, torch.from_numpy((x**2).sum(1))
+    for start in range(0, len(asked), _AT_ONCE):
+        distances = torch.addmm(squares, asked[start : start + _AT_ONCE], known, alpha=-2)
+        if other is None:
+            distances.diagonal(start).fill_(np.inf)
+        nearest.append(distances.topk(_NEIGHBOURS, largest=False, sorted=False).indices)
+    guess: NDArray[Any] = y[torch.cat(nearest).numpy()].mean(1)
     return guess
 
 
