@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fastai.basics import Learner, TensorImage, TfmdDL, TfmdLists, Transform
+from fastai.basics import Learner, Recorder, TensorImage, TfmdDL, TfmdLists, Transform
 from fastai.callback import schedule
 from fastai.distributed import DistributedDL
 from fastai.learner import SkipToEpoch
@@ -100,7 +100,7 @@ CHECKS = {
     "OperatorMode": lambda: written_by(lambda: ONE.neg().abs_()) == [("aten", []), ("aten", [[[-1]]])],
     "WITH_EVENTS": lambda: "event_type" in inspect.signature(getattr(Learner, compat.WITH_EVENTS)).parameters,
     "CALL_ONE": lambda: "for cb in self.cbs.sorted('order'): cb(event_name)" in source_of(compat.CALL_ONE),
-    "SET_DEVICE": lambda: f"self.{compat.SET_DEVICE}(b)" in source_of("one_batch"),
+    "RECORDERS_METRICS": lambda: all(isinstance(vars(Recorder)[name], property) for name in compat.RECORDERS_METRICS),
     "BROADCAST": lambda: "rank" in inspect.signature(getattr(DistributedDL, compat.BROADCAST)).parameters,
     "BATCH_EVENTS": lambda: {"after_pred", "after_epoch"} & compat.BATCH_EVENTS == {"after_pred"},
     "start_epoch": lambda: compat.start_epoch(SkipToEpoch(3)) == 3,

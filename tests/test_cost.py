@@ -1,20 +1,22 @@
 """What a step costs, in counts. Times belong to the benchmarks."""
 
 import itertools
+import math
 import time
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
-from fastai.basics import DataLoaders, Learner
-from helpers import At, Board, CpuAmp, bare, board, digits
+from fastai.basics import DataLoaders, Learner, accuracy
+from fastai.callback.training import GradientAccumulation
+from helpers import At, Board, CpuAmp, bare, board, digits, net, vectors
 from torch import nn
 from torch.utils.data import DataLoader
 from zoo import ZOO
 
 from fastai_tbx._events.event_file import EventFile
-from fastai_tbx.all import ActivationStats, ParameterStats, Probe, TensorBoardCallback, Throughput
+from fastai_tbx.all import ActivationStats, ParameterStats, Probe, TensorBoardCallback, Throughput, read_run
 from fastai_tbx.probes import throughput
 
 READOUTS = [
@@ -157,3 +159,25 @@ def test_throughput_accounts_for_the_time_between_its_points(run):
     assert marks[-2] - marks[1] <= seconds <= marks[-1] - marks[0]
     assert sum(slept[-9:]) <= seen.values("speed/data_wait")[1] * seconds < seconds
     assert seen.values("speed/peak_memory_mb")[0] > 100
+
+
+def logged(run):
+    "All that the run holds, apart from times."
+    held = read_run(run)
+    scalars = held.scalars[~held.scalars.tag.str.startswith("speed/")]
+    facts = [repr(fact) for fact in held._facts if "Times" not in fact[1] and "Loader" not in fact[1]]
+    return scalars.iloc[:, :3].to_csv(index=False), facts, list(held.text.text), held._pictures
+
+
+def long_fit():
+    return vectors(net(nn.BatchNorm1d(32), nn.ReLU()), n=2600, bs=24, metrics=accuracy)
+
+
+@pytest.mark.parametrize("cbs", [list, lambda: [GradientAccumulation(100), CpuAmp(init_scale=2.0**20)]])
+def test_the_batches_on_which_probes_rest_lose_nothing(cbs, run, monkeypatch):
+    rested = []
+    watcher = At("before_batch", None, lambda learn: rested.append(learn.tensor_board._fit.is_resting))
+    long_fit().fit(3, cbs=[board(run / "resting"), watcher, *cbs()])
+    monkeypatch.setattr("fastai_tbx._loop.fit._OPENING", math.inf)
+    long_fit().fit(3, cbs=[board(run / "awake"), *cbs()])
+    assert logged(run / "resting") == logged(run / "awake") and sum(rested) > 100

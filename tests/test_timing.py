@@ -1,5 +1,6 @@
 """Where a fit's time goes. A slow part moves the clock on, so no test depends on how quick the machine is."""
 
+import pickle
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ from fastai.basics import (
     Transform,
     accuracy,
 )
+from fastai.callback.hook import HookCallback
+from fastai.vision.augment import aug_transforms
 from helpers import At, bare, board, digits, fingerprint, judged, kinds, throw
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,6 +33,7 @@ from torchvision import transforms
 
 from fastai_tbx._events.times import FitTimes, Loader, Row
 from fastai_tbx._observe.clock import Clock, rows_of
+from fastai_tbx._observe.loaders import name_of_step
 from fastai_tbx._verdict.record import Record
 from fastai_tbx.all import Probe, Report, Timing, checkup, read_run
 from fastai_tbx.checks.loader_bound import LoaderBound
@@ -120,6 +124,30 @@ def heavy(rows):
     return x.as_subclass(Heavy), y
 
 
+class Hooks(HookCallback):
+    def hook(self, module, args, output):
+        slow()
+
+
+def with_hooks():
+    learn = digits()
+    return learn.add_cb(Hooks(modules=[learn.model[0]]))
+
+
+class Averaging(Learner):
+    def one_batch(self, *args):
+        slow(super().one_batch(*args))
+
+    def _do_epoch_train(self):
+        slow(super()._do_epoch_train())
+
+
+def of_class(kind):
+    learn = digits()
+    learn.__class__ = kind
+    return learn
+
+
 def hooked(register):
     learn = digits()
     register(learn.model[0])
@@ -132,6 +160,9 @@ PLANTED = {
     "epoch callback": (lambda: digits(cbs=Uploads()), "callback", "Uploads", (0, 0, 2), "slow_part"),
     "inference in a callback": (lambda: digits(cbs=Evaluates()), "callback", "Evaluates", (0, 0, 4), "slow_part"),
     "probe": (lambda: digits(cbs=Peeks()), "callback", "Peeks", (8, 4, 12), "slow_part"),
+    "function callback": (lambda: digits(cbs=Callback(after_batch=slow)), "callback", "slow", (8, 4, 12), "slow_part"),
+    "hook": (with_hooks, "callback", "Hooks", (8, 4, 12), "slow_part"),
+    "subclass": (lambda: of_class(Averaging), "loop", "fastai", (8, 4, 14), None),
     "metric": (lambda: digits(metrics=[accuracy, bleu]), "metric", "bleu", (0, 4, 4), "slow_part"),
     "pooled": (lambda: digits(metrics=AccumMetric(pooled, flatten=False)), "metric", "pooled", (0, 2, 2), "slow_part"),
     "transform": (lambda: with_loaders(after_batch=Pipeline([Blur()])), "transform", "Blur", (8, 4, 12), "slow_part"),
@@ -191,7 +222,7 @@ def test_a_loader_that_raises_is_left_as_it_was():
     learn = with_loaders(before_batch=throw(OSError("gone")))
     with pytest.raises(OSError, match="gone"):
         learn.fit(1, cbs=Timing())
-    assert learn.dls.train.pin_memory is False and not {"_set_device", "_call_one"} & set(vars(learn))
+    assert learn.dls.train.pin_memory is False and not {"one_batch", "_call_one"} & set(vars(learn))
 
 
 def test_no_callback_sees_a_stand_in():
@@ -202,10 +233,44 @@ def test_no_callback_sees_a_stand_in():
         def __call__(self, event):
             dl = learn.dls.train
             seen.add((dl.after_batch is pipeline, dl.pin_memory is False, learn.recorder.metrics is metrics))
-            assert not {"_set_device", "_call_one"} & set(vars(learn))
+            assert not {"one_batch", "_call_one"} & set(vars(learn))
 
     learn.fit(1, cbs=[Timing(), Looks()])
     assert seen == {(True, True, True)}
+
+
+def test_a_metric_finds_the_other_metrics_as_they_are():
+    def sibling(pred, y):
+        return float(learn.recorder.metrics[0] is learn.metrics[0])
+
+    learn = digits(metrics=[accuracy, sibling, AccumMetric(sibling, flatten=False)])
+    learn.fit(1, cbs=Timing(strict=True))
+    assert learn.recorder.values[0][-2:] == [1, 1]
+
+
+def test_the_learner_can_be_pickled_while_it_waits_for_a_batch_or_runs_the_model(monkeypatch):
+    learn, copies = digits(), []
+    save = lambda *_: copies.append(pickle.dumps(learn))  # noqa: E731
+    with monkeypatch.context() as patch:
+        patch.setattr(type(learn.dls.train), "randomize", save)
+        patch.setattr(nn.ReLU, "forward", lambda self, x: save() or x.relu())
+        learn.fit(1, cbs=Timing(strict=True))
+    for copy in map(pickle.loads, copies[:2]):
+        assert copy.dls.train.pin_memory is False and copy.get_preds()[0].shape == (16, 10)
+
+
+def test_a_loader_that_is_made_from_another_during_a_wait_is_an_ordinary_one():
+    learn, made = digits(), []
+    train, pipeline = learn.dls.train, learn.dls.train.after_batch
+    assert train.n_inp == 1
+    train.before_iter = lambda: made.append(train.new(before_iter=int))
+    learn.fit(1, cbs=Timing(strict=True))
+    assert len(list(made[0])) == 4 and not made[0].pin_memory and train.after_batch is pipeline
+
+
+def test_transforms_that_fastai_has_merged_are_not_named_as_the_first_alone():
+    names = list(map(name_of_step, aug_transforms()))
+    assert names == ["Flip and 3 more merged into it", "Brightness and 1 more merged into it"]
 
 
 def test_callbacks_get_the_same_events_in_the_same_order():
@@ -284,7 +349,8 @@ def advice_for(part, device="cpu", **loader):
         ("items", {"workers": 2, "cores": 8}, "from 2 towards 8", "bs"),
         ("items", {"workers": 8, "cores": 8}, "no core to spare", "Raise"),
         ("items", {"workers": 0, "cores": 1}, "no core to spare", "Raise"),
-        ("items", {"cores": 8}, "has no workers", "num_workers"),
+        ("items", {"cores": 8}, "wraps one", "checkup"),
+        ("items", {"workers": 0, "cores": 8, "is_on_mac": True}, "macOS", "num_workers"),
         ("items", {"workers": 0, "cores": 8, "is_stream": True}, "stream", "checkup"),
         ("transform", {"workers": 0, "cores": 8, "is_table": True}, "raise bs", "workers"),
         ("transform", {"workers": 0, "cores": 8, "device": "cuda"}, "will not help", "GPU"),
@@ -317,6 +383,7 @@ def table(**seconds):
         (table(items=1, forward=2, backward=7), table(items=1, forward=6, backward=3), "forward (x)"),
         (table(start=7, callback=1, forward=2), table(start=1, callback=7, forward=2), "callback (x)"),
         (table(items=1, forward=2, backward=7), table(items=1.2, forward=2.2, backward=6.6), None),
+        (table(items=1, forward=2, backward=7), table(items=1, forward=2, backward=2, fastai_tbx=5), None),
     ],
 )
 def test_the_slow_rank_is_the_one_that_does_more_of_its_own_work(quick, late, cause):
@@ -385,3 +452,16 @@ def test_a_callback_that_keeps_tensors_is_noticed(run):
     kept = []
     found = judged(digits(cbs=At("after_epoch", None, lambda _: kept.append(torch.ones(10**7)), 0)), run, 4)
     assert "growing_memory" in kinds(found.notes)
+
+
+def test_unfreezing_is_no_leak(run):
+    kept, learn = [], digits()
+    learn.model.requires_grad_(False)[-1].bias.requires_grad_(True)
+    learn.splitter, frozen = lambda model: list(model.parameters()), list(learn.model.parameters())[:-1]
+
+    def unfreeze(_):
+        kept.append(torch.ones(10**7))
+        (frozen.pop() if frozen else torch.ones(1)).requires_grad_(True)
+
+    found = judged(learn, run, 4, cbs=[At("after_epoch", None, unfreeze, 0)])
+    assert "growing_memory" not in kinds(found.notes) and "unfrozen" in found.reasons["growing_memory"]

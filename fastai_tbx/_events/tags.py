@@ -6,9 +6,9 @@
 __all__ = ['TRAIN_LOSS', 'RAW_LOSS', 'VALID_LOSS', 'EPOCH', 'GENERATOR_LOSS', 'CRITIC_LOSS', 'ACT_MEAN', 'ACT_STD',
            'ACT_NEAR_ZERO', 'ACT_DEAD', 'ACT_SATURATED', 'ACT_NONFINITE', 'ACTIVATIONS', 'INPUT_MEAN', 'INPUT_STD',
            'GRAD_NORM', 'WEIGHT_NORM', 'UPDATE_RATIO', 'NO_GRAD', 'GRADIENTS', 'WEIGHTS', 'TOTAL_GRAD_NORM',
-           'LOSS_SCALE', 'SKIPPED_STEPS', 'SAMPLES_PER_S', 'DATA_WAIT', 'PEAK_MEMORY', 'MEMORY', 'DEVICE_MEMORY',
-           'SAMPLES', 'WORST', 'CONFUSION', 'PR', 'FITS', 'NONFINITE', 'DIAGNOSIS', 'SUSPECTS', 'AUDIT', 'FACTS',
-           'PLUGIN', 'NEW_MODEL', 'ANSWERS', 'FOR_CHECKS', 'OVERVIEW', 'METRICS']
+           'LOSS_SCALE', 'SKIPPED_STEPS', 'SAMPLES_PER_S', 'DATA_WAIT', 'PEAK_MEMORY', 'TRAINABLE', 'MEMORY',
+           'DEVICE_MEMORY', 'SAMPLES', 'WORST', 'CONFUSION', 'PR', 'FITS', 'NONFINITE', 'DIAGNOSIS', 'SUSPECTS',
+           'AUDIT', 'FACTS', 'PLUGIN', 'NEW_MODEL', 'ANSWERS', 'FOR_CHECKS', 'OVERVIEW', 'METRICS']
 
 # %% ../../nbs/events/tags.ipynb #87efb514
 TRAIN_LOSS, RAW_LOSS, VALID_LOSS, EPOCH = "train_loss", "raw_loss", "valid_loss", "epoch"
@@ -23,6 +23,7 @@ GRADIENTS, WEIGHTS, TOTAL_GRAD_NORM = "gradients/", "weights/", "grad_norm/total
 LOSS_SCALE, SKIPPED_STEPS = "amp/loss_scale", "amp/skipped_steps"
 
 SAMPLES_PER_S, DATA_WAIT, PEAK_MEMORY = "speed/samples_per_s", "speed/data_wait", "speed/peak_memory_mb"
+TRAINABLE = "trainable_tensors"  # at the end of an epoch, for the checks alone
 MEMORY, DEVICE_MEMORY = "speed/memory_mb", "speed/device_memory_mb"  # in use at the end of an epoch
 SAMPLES, WORST, CONFUSION, PR = "Sample results", "Worst losses", "confusion_matrix", "pr/"
 FITS, NONFINITE, DIAGNOSIS = "fits", "nonfinite", "diagnosis"

@@ -50,7 +50,7 @@ class Times(Fact):
         return sum(row.seconds for row in self.parts if row.part in parts)
 
     def frame(self) -> pd.DataFrame:
-        frame = pd.DataFrame(self.parts, columns=list(Row._fields))
+        frame = pd.DataFrame(self.parts, columns=list(Row.__annotations__))
         frame.insert(3, "share", frame.seconds / self.total)
         return frame
 
@@ -59,7 +59,8 @@ class Times(Fact):
 class Loader(Fact):
     "The loader for which a fit has waited longest."
 
-    workers: int | None = None  # `None` if it cannot have any
+    workers: int | None = None  # `None` if it is neither fastai's nor torch's
+    is_on_mac: bool = False  # and is fastai's, which has no workers there
     cores: int = 1  # that this process may use, for each rank
     is_table: bool = False
     is_stream: bool = False

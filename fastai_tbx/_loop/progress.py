@@ -33,11 +33,12 @@ class Part(Enum):
 
 # %% ../../nbs/loop/progress.ipynb #f348fb4e
 @lru_cache(8)  # each probe asks on each step
-def _is_due(index: int, length: int, every: int | None) -> bool:
+def _next_sampled(index: int, length: int, every: int | None) -> int:
+    "The first sampled batch from `index` on, apart from the fit's last."
     interval = every or max(math.ceil(2 * math.sqrt(length)), math.ceil(length / 100), 1)
     # A fit that is stopped early may never reach its second interval.
-    early = not every and 16 <= index < interval and any(index == interval >> n for n in range(16))
-    return early or index % interval == 0
+    early = [] if every or not 0 < index < interval else [interval >> n for n in range(16)]
+    return min([index + -index % interval, *(batch for batch in early if batch >= max(index, 16))])
 
 
 @dataclass
@@ -110,7 +111,14 @@ class Progress:
         "Whether this is the first, the last or an `every`-th training batch. A longer fit has more, up to 100."
         if not (self.training and self.batch):
             return False
-        return self.last or _is_due(self.index, self.length, every)
+        return self.last or _next_sampled(self.index, self.length, every) == self.index
+
+    def next_sampled(self, every: int | None) -> int:
+        return _next_sampled(self.index + 1, self.length, every)
+
+    def next_multiple(self, stride: int) -> int:
+        "The `index` of the next batch whose place in the epoch is a multiple of `stride`."
+        return int(self.index + stride - self.learn.iter % stride)
 
     @property
     def has_loss(self) -> bool:

@@ -33,9 +33,9 @@ _PARENTS: dict[Part, list[Part | None]] = {
 
 
 def _together(contexts: list[AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
-    "All of `contexts` as one. A batch usually has just one, which then needs no stack."
-    if len(contexts) == 1:
-        return contexts[0]
+    "All of `contexts` as one. A batch usually has none, and then needs no stack."
+    if len(contexts) < 2:
+        return contexts[0] if contexts else nullcontext()
     with ExitStack() as stack:
         for context in contexts:
             stack.enter_context(context)
@@ -60,17 +60,31 @@ class Loop:
         if part is None:  # the backward pass, or the optimizer's step
             with_events(self.learn, body, name, *args, **kwargs)
             return
-        outer, scopes = (self.part, self.own, self.in_body), self.attached()
+        outer = self.part, self.own, self.in_body
         self.part, self.own, self.in_body = part, self.own and self.in_body and self.part in _PARENTS[part], False
+
+        def between_events(inner: Callable[[], None]) -> None:
+            with_events(self.learn, inner, name, *args, **kwargs)
+
         try:
+            if part is Part.BATCH:
+                self._batch(between_events, body)
+                return
+            scopes = self.attached()
             if self.own and part is Part.FIT and not find_cb(self.learn, LRFinder):
                 self.fit = Fit(self.learn, scopes)
-            scopes = [cb for cb in scopes if part is not Part.BATCH or cb._encloses_batches]
-            scopes += [self.fit] if self.own and self.fit else []
+            scopes = [*scopes, self.fit] if self.own and self.fit else scopes
             with _together([scope._around(part) for scope in scopes]):
-                with_events(self.learn, partial(self._run, body, scopes), name, *args, **kwargs)
+                between_events(partial(self._run, body, scopes))
         finally:
             self._leave(*outer)
+
+    def _batch(self, between_events: Callable[[Callable[[], None]], None], body: Callable[[], None]) -> None:
+        scopes = [cb for cb in self.attached() if cb._encloses_batches]
+        if self.own and self.fit:
+            self.fit.run_batch(between_events, partial(self._run, body, scopes))
+        else:
+            between_events(partial(self._run, body, scopes))
 
     def _run(self, body: Callable[[], None], scopes: list[Any]) -> None:
         with _together([scope._inside(self.part) for scope in scopes]):
@@ -106,7 +120,7 @@ def loop_of(learn: Learner) -> Loop | None:
 class LoopCallback(Callback):
     "A callback that can enclose the parts of the loop."
 
-    _encloses_batches = False  # which costs time on every step
+    _encloses_batches = False  # `_inside` is called for them too, which costs time on every step
 
     def _around(self, part: Part) -> AbstractContextManager[Any]:
         return nullcontext()

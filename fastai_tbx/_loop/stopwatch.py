@@ -7,19 +7,21 @@ __all__ = ['LOOP', 'Idle', 'Stopwatch']
 
 # %% ../../nbs/loop/stopwatch.ipynb #6abdcb1d
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from fastai.callback.core import Callback, event
+from fastai.callback.hook import HookCallback, Hooks
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 
 from .._events import times
-from .wait import StandIn, Wait
+from .wait import StandIn, Wait, is_fastais
 from .._observe import compat
 from .._observe.clock import OURS, TRAINING, VALIDATION, Clock, DeviceClock, Key
-from .._observe.model import own_loss, unwrap
+from .._observe.model import is_watchable, own_loss, unwrap
 from .._reading.classes import metric_name, name_of
 
 # %% ../../nbs/loop/stopwatch.ipynb #bc84baef
@@ -43,13 +45,9 @@ class Idle:
     def forward(self) -> None:
         "The model is about to run."
 
-    def wait(self) -> None:
-        "The next batch is about to be asked for."
-
-    @contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self) -> AbstractContextManager[None]:
         "Encloses the batches of one pass."
-        yield
+        return nullcontext()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -60,14 +58,17 @@ class Idle:
 class _TimedMetric:
     def __init__(self, metric: Any, switch: Callable[[Key], None]) -> None:
         self.metric, self.switch, self.key = metric, switch, (times.METRIC, metric_name(metric))
+        self.list: Any = None  # the `StandIn` that holds it, which leaves before any metric runs
 
     def accumulate(self, learn: Learner) -> None:
+        self.list.leave()
         self.switch(self.key)
         self.metric.accumulate(learn)
         self.switch(times.RECORDER)
 
     @property
     def value(self) -> Any:
+        self.list.leave()
         self.switch(self.key)
         value = self.metric.value
         self.switch(times.RECORDER)
@@ -76,11 +77,15 @@ class _TimedMetric:
 
 def _is_stock_recorder(cb: Any) -> bool:
     "A subclass or a patch may ask more of a metric, so its metrics are left in its own row."
-    if type(cb) is not Recorder:
-        return False
-    return all(getattr(cb, name).__module__ == Recorder.__module__ for name in ("after_batch", *_ENDS))
+    lists = (getattr(Recorder, name) for name in compat.RECORDERS_METRICS)
+    return type(cb) is Recorder and is_fastais(cb, "after_batch", *_ENDS) and all(is_fastais(p, "fget") for p in lists)
 
 # %% ../../nbs/loop/stopwatch.ipynb #007fb60f
+def _row_of(cb: Any, event: str) -> Key:
+    "`Callback(after_batch=plot)` goes by the name of its function."
+    return times.CALLBACK, name_of(vars(cb).get(event, cb)) if type(cb) is Callback else type(cb).__name__
+
+
 def _order(cb: Any) -> Any:
     return getattr(cb, "order", 0)
 
@@ -91,10 +96,9 @@ class Stopwatch(Idle):
     def __init__(self, learn: Learner, ours: list[Any]) -> None:
         self.learn, self.ours, self.clock = learn, ours, Clock(OURS)
         self.dispatcher, self.plain = StandIn(learn, compat.CALL_ONE, self.dispatch), getattr(learn, compat.CALL_ONE)
-        self.is_stock = getattr(self.plain, "__module__", "") == Learner.__module__
-        self.keys: dict[tuple[int, str], tuple[Any, Key]] = {}  # by a callback's id and an event
-        self.waiting: Wait | None = None
-        self.is_waiting = False
+        self.is_stock = is_fastais(learn, compat.CALL_ONE)
+        self.keys: dict[tuple[int, str], tuple[Any, Key | None]] = {}  # by a callback's id and an event, for one pass
+        self.hookers, self.hooks = list[HookCallback](), list[StandIn]()
         self.model, self.following = (times.FORWARD, ""), dict[str, Key]()
 
     def switch(self, key: Key) -> None:
@@ -119,35 +123,33 @@ class Stopwatch(Idle):
     def charged(self, probe: Any, method: Callable[..., Any]) -> Callable[..., Any]:
         if str(getattr(method, "__module__", "")).startswith("fastai_tbx."):
             return method
+        return update_wrapper(partial(self._timed, (times.CALLBACK, type(probe).__name__), method), method)
 
-        def timed(*args: Any) -> Any:
-            with self.clock.charging((times.CALLBACK, type(probe).__name__)):
-                return method(*args)
-
-        return timed
+    def _timed(self, key: Key, function: Callable[..., Any], *args: Any) -> Any:
+        with self.clock.charging(key):
+            return function(*args)
 
     def forward(self) -> None:
         self.clock.switch(self.model)
+        for cb in self.hookers:
+            self._time_hooks(cb)
 
-    def wait(self) -> None:
-        if self.waiting:
-            self.is_waiting = True
-            self.waiting.begin(self.learn.iter + 1 == self.learn.n_iter)
+    def _time_hooks(self, cb: HookCallback) -> None:
+        "They run inside the forward. The next event puts them back."
+        hooks: Any = vars(cb).get("hooks")
+        for hook in hooks.hooks if type(hooks) is Hooks and vars(cb).get("is_forward") else ():
+            timed = partial(self._timed, (times.CALLBACK, type(cb).__name__), hook.hook_func)
+            self.hooks.append(StandIn(hook, "hook_func", timed))
+            self.hooks[-1].enter()
 
-    def _end_wait(self) -> None:
-        self.is_waiting = False
-        if self.waiting:
-            self.waiting.end()
+    def _restore_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().leave()
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        self.waiting, self.is_waiting = Wait(self.learn, self.clock.switch), True
-        try:
-            self.waiting.begin(at_an_end=True)
-            yield
-        finally:
-            self._end_wait()
-            self.waiting = None
+    def loading(self) -> AbstractContextManager[None]:
+        hookers = [cb for cb in self.learn.cbs if isinstance(cb, HookCallback)]
+        self.keys, self.hookers = {}, hookers if hookers and is_watchable(self.learn) else []
+        return Wait(self.learn, self.clock.switch)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -156,27 +158,29 @@ class Stopwatch(Idle):
             yield
         finally:
             self.dispatcher.leave()
+            self._restore_hooks()
             self.clock = Clock(OURS, self.clock.read())  # a forked worker must find no event in cyclic garbage
 
-    def _key(self, cb: Any, name: str) -> Key:
-        "A callback that has no method for this event is left in the loop's row, which saves a switch."
+    def _key(self, cb: Any, name: str) -> Key | None:
+        "`None` if fastai would only search `cb`, the learner and the model for a method, and find none."
         if any(cb is ours for ours in self.ours):
             return OURS
-        if hasattr(type(cb), name) or name in vars(cb) or type(cb).__call__ is not Callback.__call__:
-            return times.CALLBACK, type(cb).__name__
-        return LOOP
+        kind = type(cb)
+        is_plain = isinstance(cb, Callback) and is_fastais(kind, "__call__")
+        is_plain = is_plain and kind.__getattr__ is Callback.__getattr__ and name in compat.BATCH_EVENTS
+        return None if is_plain and not hasattr(kind, name) and not hasattr(cb, name) else _row_of(cb, name)
 
     def dispatch(self, name: str) -> None:
         clock = self.clock
-        if self.is_waiting:
-            self._end_wait()
+        if self.hooks:
+            self._restore_hooks()
         clock.phase = _PHASES.get(name, clock.phase)
         self.dispatcher.leave()
         try:
             if self.is_stock and hasattr(event, name):
                 self._call_each(name)
             else:
-                clock.switch((times.CALLBACK, "all callbacks"))
+                clock.switch((times.LOOP, "all callbacks"))
                 self.plain(name)
         finally:
             self.dispatcher.enter()
@@ -189,8 +193,12 @@ class Stopwatch(Idle):
         for cb in sorted(self.learn.cbs.items, key=_order):
             if (found := keys.get((id(cb), name))) is None:
                 found = keys[id(cb), name] = cb, self._key(cb, name)  # which keeps its id from being used again
-            switch(found[1])
-            if found[1] == times.RECORDER and self._runs_metrics(cb, name):
+            if (key := found[1]) is None:
+                if name not in vars(cb):
+                    continue
+                key = _row_of(cb, name)
+            switch(key)
+            if key == times.RECORDER and self._runs_metrics(cb, name):
                 self._call_recorder(cb, name)
             else:
                 cb(name)
@@ -201,7 +209,10 @@ class Stopwatch(Idle):
         return _is_stock_recorder(cb)
 
     def _call_recorder(self, recorder: Recorder, name: str) -> None:
-        timed = StandIn(recorder, "metrics", L([_TimedMetric(each, self.clock.switch) for each in recorder.metrics]))
+        metrics = [_TimedMetric(metric, self.clock.switch) for metric in recorder.metrics]
+        timed = StandIn(recorder, "metrics", L(metrics))
+        for metric in metrics:
+            metric.list = timed
         timed.enter()
         try:
             recorder(name)

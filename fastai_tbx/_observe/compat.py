@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['no_torch_function', 'no_operator_modes', 'no_autocast', 'has_storage', 'foreach_norm', 'joined', 'set_grad_enabled',
            'sparse_values', 'in_transform', 'Conv', 'Norm', 'BatchNorm', 'Dropout', 'default_store', 'CHILDREN',
-           'PARAMETERS', 'BUFFERS', 'COMPILED_CALL', 'COMPILED_CHILD', 'HOOKS', 'WITH_EVENTS', 'CALL_ONE', 'SET_DEVICE',
-           'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far', 'result_shape', 'version', 'is_enabled',
-           'OperatorMode', 'start_epoch', 'knows_its_types', 'teach_types', 'epoch_order', 'rows_of', 'schedule_ends']
+           'PARAMETERS', 'BUFFERS', 'COMPILED_CALL', 'COMPILED_CHILD', 'HOOKS', 'WITH_EVENTS', 'CALL_ONE',
+           'RECORDERS_METRICS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far', 'result_shape',
+           'version', 'is_enabled', 'OperatorMode', 'start_epoch', 'knows_its_types', 'teach_types', 'epoch_order',
+           'rows_of', 'schedule_ends']
 
 # %% ../../nbs/observe/compat.ipynb #b104298a
 import inspect
@@ -99,7 +100,7 @@ class OperatorMode(TorchDispatchMode):
 # %% ../../nbs/observe/compat.ipynb #649357c5
 WITH_EVENTS = "_with_events"  # the method of `Learner` that runs each part of the loop
 CALL_ONE = "_call_one"  # the method of `Learner` that hands one event to each callback
-SET_DEVICE = "_set_device"  # the method of `Learner` that moves a batch to the model
+RECORDERS_METRICS = "_train_mets", "_valid_mets"  # the properties of `Recorder` that list what it updates
 BROADCAST = "_broadcast"  # the method of `DistributedDL` that shares an epoch's order
 BATCH_EVENTS = frozenset(core._inner_loop)
 

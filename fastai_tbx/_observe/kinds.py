@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GAN_TRAINER', 'NOISE', 'DISTRIBUTED_DL', 'DISTRIBUTED_TRAINER', 'TABULAR', 'DOT_BIAS', 'SORTED_DL',
            'LANGUAGE_MODEL_DL', 'TOKENIZER', 'TSAI_DL', 'TSAI_DATASETS', 'WEIGHTED_DLS', 'NORMALIZATIONS',
-           'COMPOSITIONS', 'SHARDED_MODULES', 'SHARDED_TENSOR', 'is_a', 'is_users']
+           'MERGING_TRANSFORMS', 'COMPOSITIONS', 'SHARDED_MODULES', 'SHARDED_TENSOR', 'is_a', 'is_users']
 
 # %% ../../nbs/observe/kinds.ipynb #d679b778
 import sys
@@ -28,6 +28,7 @@ NORMALIZATIONS = (
     "torchvision.transforms.v2.Normalize",
     "albumentations.Normalize",
 )
+MERGING_TRANSFORMS = "fastai.vision.augment.AffineCoordTfm", "fastai.vision.augment.SpaceTfm"
 COMPOSITIONS = "torchvision.transforms.Compose", "torchvision.transforms.v2.Compose"
 SHARDED_MODULES = (
     "torch.distributed.fsdp.FSDPModule",

@@ -115,5 +115,8 @@ def name_of_step(step: Any) -> str:
         name = step.name
     else:
         name = step.__qualname__ if inspect.isroutine(step) else type(step).__name__
+    if kinds.is_a(step, *kinds.MERGING_TRANSFORMS):  # `aug_transforms` merges others into the first of their sort
+        merged = sum(len(vars(step).get(parts, ())) for parts in ("aff_fs", "coord_fs", "fs")) - 1
+        name += f" and {merged} more merged into it" * (merged > 0)
     is_default = getattr(step, "__module__", "") == DataLoader.__module__
     return "" if is_default or name == "noop" else str(name).rpartition("<locals>.")[2]

@@ -37,12 +37,15 @@ class GrowingMemory(Check):
     DEVICE = 4  # MB in a span; a last batch of another size makes less difference
 
     def judge(self, fit: Record) -> Iterator[Finding]:
-        fit.curve(tags.MEMORY, self.EPOCHS)
+        epochs, trainable = fit.curve(tags.TRAINABLE, self.EPOCHS)
+        settled = epochs[max(np.flatnonzero(np.diff(trainable)) + 1, default=0) :]
+        if len(settled) < self.EPOCHS:
+            raise self.unchecked("layers were unfrozen as the fit went on")
         places = (tags.DEVICE_MEMORY, "device's", self.DEVICE, 0), (tags.MEMORY, "process's", self.HOST, self.STEP)
         for tag, whose, noise, per_step in places:
             if not fit.has(tag):
                 continue
-            steps, used = fit.curve(tag, self.EPOCHS)
+            steps, used = (curve := fit.curve(tag)).where(curve.steps >= settled[0])
             ends = np.linspace(0, len(steps) - 1, self.EPOCHS).round().astype(int)
             if (np.diff(used[ends]) > noise + per_step * np.diff(steps[ends])).all():
                 growth = (

@@ -27,12 +27,15 @@ def _for_items(loader: Loader) -> str:
         return "A table's loader takes about as long for any number of rows, so raise bs."
     cheaper = "cheaper to read, as by resizing or decoding them once, before the fit"
     if loader.workers is None:
-        return f"This loader has no workers, so make the items {cheaper}. {_CHECKUP}"
+        return f"If this loader wraps one that has num_workers, raise that. Or make the items {cheaper}."
+    if loader.is_on_mac:
+        return f"fastai's loaders have no workers on macOS, so make the items {cheaper}. {_CHECKUP}"
     if loader.workers < loader.cores > 1:
         return (
             f"Raise num_workers from {loader.workers} towards {loader.cores}, or make the items {cheaper}. {_CHECKUP}"
         )
-    return f"There is no core to spare for another worker, so make the items {cheaper}. {_CHECKUP}"
+    spare = "There is no core to spare, so more workers help only if the items wait for a disk or a network."
+    return f"{spare} Otherwise make them {cheaper}. {_CHECKUP}"
 
 
 def _remedy(part: str, loader: Loader, device: str) -> str:

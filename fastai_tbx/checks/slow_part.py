@@ -16,7 +16,7 @@ from ..check import Check
 
 # %% ../../nbs/checks/slow_part.ipynb #97e0ad4d
 _REMEDIES = {
-    times.CALLBACK: "Run it less often, as on every hundredth batch or every few epochs, or on fewer items.",
+    times.CALLBACK: "Make it cheaper. If it only watches the fit, run it on fewer batches, such as every hundredth.",
     times.METRIC: "Compute it with tensor operations on whole batches, or once, after the fit, from get_preds.",
     times.TRANSFORM: "Make it work on a whole batch at once, with tensor operations. If it cannot, make it an item "
     "transform, which the loader's workers share, or apply it to the data once, before the fit.",
@@ -39,6 +39,10 @@ def _remedy(row: Row, device: str) -> str:
         return "It takes about as long for any number of rows, so raise bs."
     if row.name == "ProgressCallback":
         return "Fit inside learn.no_bar()."
+    if row.part == times.CALLBACK and row.training + row.validation < row.seconds / 2:
+        return (
+            "Its time goes outside the batches, as at the end of an epoch. Do that less often, or apart from the fit."
+        )
     is_on_host = row.part == times.TRANSFORM and device == "cpu"
     return _REMEDIES[row.part] + " On a GPU, batch transforms are much quicker." * is_on_host
 

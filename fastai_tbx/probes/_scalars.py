@@ -17,6 +17,7 @@ from fastai.learner import Recorder
 
 from .._events import tags
 from .._events.facts import FitStart
+from .._loop.fit import rare
 from .._observe import compat
 from .._observe.kinds import GAN_TRAINER
 from .._observe.model import find_cb, precision
@@ -70,6 +71,10 @@ class Scalars(Probe):
         self._columns: dict[str, Any] = {}
         self._names = getattr(find_cb(self.learn, Recorder), "metric_names", None)
 
+    def _wake_at(self) -> float | None:
+        return self.this_fit.index + 1 if self._gan else None
+
+    @rare
     def before_batch(self) -> None:
         if self._gan:  # by `after_batch` the other half has its turn
             self._gan_tag = tags.GENERATOR_LOSS if self._gan.gen_mode else tags.CRITIC_LOSS

@@ -21,6 +21,7 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from .._events import tags
+from .._loop.fit import rare
 from .._observe import layers
 from .._observe.model import children, device_of, loss_scale, modules
 from .._observe.tensors import named_tensors
@@ -119,6 +120,10 @@ class ActivationStats(Probe):
         for history in self._histories.values():
             history.rewind(start)
 
+    def _wake_at(self) -> float | None:
+        return None if self.this_run.log_dir or self.every else self.this_fit.index + 1
+
+    @rare
     def watch(self) -> ActivationWatch | None:
         learn, logged = self.learn, bool(self.this_run.log_dir)
         if not (self.sampled or (self.this_fit.training and not logged and not self.every)):
@@ -141,6 +146,7 @@ class ActivationStats(Probe):
         self._pools = watch.pools
         return watch
 
+    @rare
     def after_batch(self) -> None:
         pools, self._pools = self._pools, None
         if pools is not None:

@@ -19,6 +19,7 @@ from .._events import summaries, tags
 from .._events.evidence import Ignored
 from .._events.facts import FitEnd
 from .._examination import Answer, answers_on, merged, verdict
+from .._loop.fit import rare
 from .._verdict.findings import ERROR, Finding, Findings
 from ..check import Check
 from ..checks._catalogue import KINDS, no_such_kind, with_built_in
@@ -86,6 +87,7 @@ class Doctor(Probe):
         self._announced = {kind: answer for kind, answer in self._earlier.items() if answer.is_error}
         self._first_fit, self._earlier, self.findings = self._earlier, {}, Findings()
 
+    @rare
     def before_batch(self) -> None:
         if not self.this_fit.index:
             self.log({Ignored.tag(): Ignored(self._ignored)})

@@ -13,6 +13,7 @@ from typing import Any
 from fastai.learner import Learner
 
 from .._events.folder import Folder, LogDir, new_log_dir
+from .._loop.fit import rare
 from .._loop.run_state import open_writer
 from .._observe.model import modules, precision, unwrap
 from .._twin.own_loaders import subset_loader
@@ -32,6 +33,7 @@ class GraphExport(Probe):
     needs_run = needs_weights = True
     _written: Any = None
 
+    @rare
     def watch(self) -> AbstractContextManager[None] | None:
         if not self.sampled:
             return None

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._events import summaries
+from .._loop.fit import rare
 from .._loop.shadow import LoopCallback
 from .._observe import compat, loaders
 from .._observe.model import find_cb, precision, unwrap
@@ -119,6 +120,7 @@ class HParams(Probe):
         self._written: dict[str, Any] = {}
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
 
+    @rare
     def before_batch(self) -> None:
         if not self.sampled:
             return

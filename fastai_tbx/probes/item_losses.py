@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from .._events import tags
 from .._events.facts import LabelNoise, Spoiled, Suspects
+from .._loop.fit import rare
 from .._loop.member import positive
 from .._observe import loaders
 from .._observe.model import unwrap
@@ -107,6 +108,7 @@ class ItemLosses(Probe):
     def after_cancel_batch(self) -> None:
         self._rows()  # which notices if it was short
 
+    @rare
     def after_loss(self) -> None:
         if self._split == "valid":
             self.after_backward()
@@ -197,7 +199,7 @@ class ItemLosses(Probe):
             from fastai_tbx._pictures.samples import summary
 
             fact = ranking.suspects(_SAVED, self._reading.heads)
-            self.log({Suspects.tag(): fact, LabelNoise.tag(): LabelNoise(*ranking.count_wrong())})
+            self.log({Suspects.tag(): vars(fact), LabelNoise.tag(): LabelNoise(*ranking.count_wrong())})
             if samples := suspects.samples_of(self.learn, fact.frame().head(_PICTURED), kept, bool(ranking.words)):
                 self.log({}, [summary(tags.SUSPECTS, samples)])
 

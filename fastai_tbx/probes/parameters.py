@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 
 from .._events import tags
+from .._loop.fit import rare
 from .._observe.model import find_cb, loss_scale, named_parameters, scales_loss
 from .._stats.pool import MAX_CHARTED, Stats
 from .._stats.sampling import spread
@@ -64,11 +65,16 @@ class ParameterStats(Probe):
         self._unused: dict[str, torch.nn.Parameter] = {}  # those that have had no gradient yet
         self._amp = find_cb(self.learn, MixedPrecision) if scales_loss(self.learn) else None
 
+    def _wake_at(self) -> float | None:
+        return self.this_fit.index + 1 if self._due else None
+
+    @rare
     def before_batch(self) -> None:
         self._due, self._cancelled = self._due or self.sampled, True
         self._before: Snapshot | None = None
         self._gradients: Together | None = None
 
+    @rare
     def after_pred(self) -> None:
         "A callback may step the optimizer at any time after this."
         if not self._due or _accumulating(self.learn):
@@ -103,6 +109,7 @@ class ParameterStats(Probe):
         if self._amp:
             self.log({tags.LOSS_SCALE: self._scale, tags.SKIPPED_STEPS: self._skipped})
 
+    @rare
     def after_batch(self) -> None:
         before, self._before = self._before, None
         if before is None:

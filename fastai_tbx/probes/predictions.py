@@ -14,6 +14,7 @@ from typing import Any
 from plum import dispatch
 
 from .._events import tags
+from .._loop.fit import rare
 from .._loop.member import positive
 from .._observe import loaders
 from .._observe.model import has_sharded_weights, is_gan
@@ -84,6 +85,10 @@ class SamplePredictions(Probe):
         rows = math.ceil(loaders.items(dl) / (dl.world_size if loaders.is_sharded(dl) else 1))
         self._wanted = [] if loaders.is_shuffled(dl) else spread(range(rows or self.n_preds), self.n_preds)
 
+    def _wake_at(self) -> float | None:
+        return self.this_fit.index + 1 if self._kept[0].rows > 0 and self._kept[0].room else None
+
+    @rare
     def watch(self) -> None:
         "Keep the first batches of a shuffled validation set, and of training until there has been a validation."
         fit, self._losses = self.this_fit, None

@@ -16,7 +16,7 @@ import torch
 
 from .._events import tags
 from .._observe import loaders
-from .._observe.model import device_of
+from .._observe.model import device_of, modules, parameters
 from .._reading.rows import certain_items
 from ..probe import Probe
 
@@ -74,5 +74,7 @@ class Throughput(Probe):
 
     def after_epoch(self) -> None:
         self.log({tags.MEMORY: psutil.Process().memory_info().rss / 2**20})
+        trainable = sum(p.requires_grad for p in parameters(modules(self.learn.model)))
+        Probe.log(self, {tags.FOR_CHECKS + tags.TRAINABLE: {"value": trainable}})
         if (device := device_of(self.learn)).type == "cuda":
             self.log({tags.DEVICE_MEMORY: torch.cuda.memory_allocated(device) / 2**20})

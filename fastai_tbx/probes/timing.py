@@ -15,7 +15,20 @@ import pandas as pd
 from fastai.data.load import DataLoader
 from torch.utils import data
 
-from .._events.times import BACKWARD, FORWARD, LOADING, LOOP, METRIC, RECORDER, START, FitTimes, Loader, Row
+from fastai_tbx._events.times import (
+    BACKWARD,
+    FORWARD,
+    LOADING,
+    LOOP,
+    METRIC,
+    OURS,
+    RECORDER,
+    START,
+    FitTimes,
+    Loader,
+    Row,
+)
+from .._loop.fit import rare
 from .._observe import kinds, loaders
 from .._observe.clock import Totals, rows_of
 from .._observe.model import device_of
@@ -24,10 +37,10 @@ from ..probe import Probe
 # %% ../../nbs/probes/timing.ipynb #87bc760b
 def _described(dl: Any, ranks: int) -> Loader:
     dl, workers = loaders.local(dl), loaders.workers(dl)
-    is_forbidden = isinstance(dl, DataLoader) and sys.platform == "darwin"  # fastai sets them to 0 there
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Loader(
-        workers=None if is_forbidden else workers,
+        workers=workers,
+        is_on_mac=isinstance(dl, DataLoader) and sys.platform == "darwin",
         cores=max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", ranks) if ranks > 1 else 1), 1),
         is_table=kinds.is_a(getattr(dl, "dataset", None), kinds.TABULAR),
         is_stream=loaders.is_stream(dl),
@@ -53,7 +66,9 @@ def slow_rank(tables: dict[int, list[Row]]) -> dict[str, Any]:
         *_, next_slowest, slowest = sorted(work, key=lambda rank: work[rank].total())
         if (lost := work[slowest].total() - work[next_slowest].total()) > _LAG:
             [((part, name), _)] = (work[slowest] - work[next_slowest]).most_common(1)
-            return {"slow_rank": slowest, "lost": lost, "slow_rows": tables[slowest], "cause": f"{part} ({name})"}
+            rows = tables[slowest] if slowest else []  # rank 0 has its own, which are newer
+            found = {"slow_rank": slowest, "lost": lost, "slow_rows": rows, "cause": f"{part} ({name})"}
+            return {} if part == OURS else found  # only rank 0 logs, so beside a tiny model it is always late
     return {}
 
 # %% ../../nbs/probes/timing.ipynb #a39d5a04
@@ -88,6 +103,7 @@ class Timing(Probe):
         totals.update(self._stopwatch.clock.read() if self._stopwatch else {})
         return dict(totals)
 
+    @rare
     def before_batch(self) -> None:
         "This batch's backward pass makes sure that the message is there in time."
         if self.this_fit.mail.size > 1 and self.sampled:

@@ -16,6 +16,7 @@ from fastai.vision.core import TensorPoint
 from torch import Tensor
 
 from ..._events.outcomes import Baseline, Readout
+from ..._loop.fit import rare
 from ..._observe import loaders
 from ..._observe.model import find_cb, is_gan
 from ..._observe.tensors import batch_size, plain, tensors, unobserved
@@ -86,6 +87,10 @@ class BaselineMeasures(Probe):
             if not listed_items(self.this_fit.batch) and (batch := _rows(given, yb)):
                 rows.add_if_alike(len(batch["x"]), batch)
 
+    def _wake_at(self) -> float | None:
+        return self.this_fit.next_multiple(self._stride) if self._rows else None
+
+    @rare
     def watch(self) -> None:
         "The last moment before the forward, which may overwrite its input."
         learn, fit = self.learn, self.this_fit
@@ -103,6 +108,7 @@ class BaselineMeasures(Probe):
     def before_validate(self) -> None:
         self._outputs = Rows()
 
+    @rare
     def after_loss(self) -> None:
         learn, fit = self.learn, self.this_fit
         is_wanted = not (fit.training or fit.reading.heads) and bool(self._rows or self._inputs)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..._events.outcomes import Course
+from ..._loop.fit import rare
 from ..._observe import compat, loaders
 from ..._observe.model import has_sharded_weights, is_gan, named_modules
 from ..._observe.tensors import unobserved
@@ -72,6 +73,10 @@ class CourseMeasures(Probe):
     def after_cancel_step(self) -> None:
         self._course.steps -= 1
 
+    def _wake_at(self) -> float | None:
+        return None if self._course.steps or len(self._seen) >= _LOOKS else self.this_fit.index + 1
+
+    @rare
     def after_batch(self) -> None:
         if not self._course.steps and self.this_fit.training and len(self._seen) < _LOOKS:
             self._seen.append(_weights(self.learn))

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..._events import tags
 from ..._events.evidence import Drift, Recurrence, Skill
 from ..._events.outcomes import OUTPUT_SPREAD
+from ..._loop.fit import rare
 from ..._observe import budget, loaders
 from ..._observe.model import is_gan
 from ..._observe.tensors import batch_size, plain, tensors, unobserved
@@ -131,6 +132,17 @@ class DataMeasures(Probe):
         "Every how many batches must be taken, to get about `items` items from this pass."
         return int(math.ceil(self.learn.n_iter * self._batch_items() / items))
 
+    def _wake_at(self) -> float | None:
+        fit, first, second = self.this_fit, self._first, self._second.get(True)
+        sketches = first.sketches[True] if first else second and second.sketches
+        if (sketches and sketches.count < sketches.limit) or (first and first.targets[True].count < COMPARED):
+            return fit.index + 1
+        latest = fit.index - self.learn.iter + self.learn.n_iter - math.ceil(_LATEST / self._batch_items())
+        return min(
+            max(latest, fit.index + 1), fit.next_multiple(self._stride(_TRAINING_TARGETS)) if first else math.inf
+        )
+
+    @rare
     def watch(self) -> None:
         "The last moment before the forward, which may overwrite its input."
         learn, fit, second = self.learn, self.this_fit, self._second.get(self.this_fit.training)
@@ -150,6 +162,7 @@ class DataMeasures(Probe):
                 if fit.training and not fit.index:
                     self._first.count_tokens(learn)
 
+    @rare
     def after_batch(self) -> None:
         learn, fit, first = self.learn, self.this_fit, self._first
         if fit.training:

@@ -12,6 +12,7 @@ __all__ = ['SameUnits', 'Leftovers']
 import torch
 from torch import Tensor, nn
 
+from ..._loop.fit import rare
 from ..._observe.model import named_parameters
 from ..._observe.tensors import unobserved
 from ..._stats.sampling import sample_each, spread
@@ -38,6 +39,10 @@ class SameUnits(Probe):
             flags = [_has_same_units(weights[name]).cpu() for name in names]
         return [name for name, flag in zip(names, flags) if flag]
 
+    def _wake_at(self) -> float | None:
+        return self.this_fit.index + 1 if self._suspects is None else None
+
+    @rare
     def after_backward(self) -> None:
         if self._suspects is None:
             used = {name: p for name, p in named_parameters(self.learn.model).items() if p.grad is not None}
@@ -53,6 +58,7 @@ class SameUnits(Probe):
 from fastai.callback.training import GradientAccumulation
 from torch import Tensor
 
+from ..._loop.fit import rare
 from ..._observe.model import find_cb
 from ..._observe.tensors import unobserved
 from ..._stats.sampling import sample
@@ -70,10 +76,12 @@ class Leftovers(Probe):
         with unobserved():
             self._seen += [(sample(weight, 64), sample(gradient, 64)) for weight, gradient in used[-1:]]
 
+    @rare
     def after_backward(self) -> None:
         if not self.this_fit.index:
             self._look()
 
+    @rare
     def before_backward(self) -> None:
         "A later callback may yet clear them, so it looks when the backward pass really begins."
         if (

@@ -12,6 +12,7 @@ from fastai.data.transforms import Normalize
 from fastai.learner import Learner
 
 from ..._events.evidence import Settings
+from ..._loop.fit import rare
 from ..._observe import compat, loaders
 from ..._observe.model import find_cb, modules
 from ...probe import Probe
@@ -42,6 +43,7 @@ class LearnerSettings(Probe):
     def before_fit(self) -> None:
         self._settings = settings_of(self.learn)
 
+    @rare
     def before_batch(self) -> None:
         if not self.this_fit.index:
             self.log({Settings.tag(): self._settings})

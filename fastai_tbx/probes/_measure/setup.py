@@ -18,6 +18,7 @@ from torch.utils.data import default_collate
 
 from ..._console import told
 from ..._events.evidence import Behaviour, Intake, Metrics, Unchecked, Weights, Wiring
+from ..._loop.fit import rare
 from ..._observe import compat
 from ..._observe.layers import has_weights
 from ..._observe.loaders import batch_items, local
@@ -69,6 +70,7 @@ class SetupMeasures(Probe):
         self._behaviour, self._unchecked = Behaviour(), Unchecked()
         self._first: _FirstBatch | None = None
 
+    @rare
     def watch(self) -> CallWatch | None:
         learn, fit = self.learn, self.this_fit
         if not fit.training and not learn.iter and fit.epoch == fit.first_epoch:
@@ -106,6 +108,7 @@ class SetupMeasures(Probe):
             self._behaviour.dropout = f"Dropout ({on[0]})"
             self.log({Behaviour.tag(): self._behaviour})
 
+    @rare
     def before_backward(self) -> None:
         if first := self._first:
             with unobserved():
@@ -114,6 +117,7 @@ class SetupMeasures(Probe):
                 first.calls.layers.narrowest = first.calls.narrowest()
                 first.before = {name: sample(tensor) for name, tensor in first.untended.unheld.items()}
 
+    @rare
     def after_backward(self) -> None:
         heads = self.this_fit.reading.heads
         if first := self._first:
@@ -167,6 +171,7 @@ class SetupMeasures(Probe):
             self.log({Intake.tag(str(index)): intake for index, intake in enumerate(calls.intakes())})
         self.log({fact.tag(): fact for fact in (self._behaviour, calls.normalization, calls.layers)})
 
+    @rare
     def after_batch(self) -> None:
         "A callback may train some parameters by hand, so those that have moved by now are in good hands."
         first, self._first = self._first, None

@@ -40,8 +40,8 @@ def _linear(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDA
 
 
 def _neighbours(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDArray[Any]:
-    asked, nearest = torch.from_numpy(x if other is None else other), list[Tensor]()
-    known, squares = torch.from_numpy(x).T, torch.from_numpy((x**2).sum(1))
+    asked, nearest = torch.from_numpy(x if other is None else other).float(), list[Tensor]()
+    known, squares = torch.from_numpy(x).float().T, torch.from_numpy((x**2).sum(1)).float()
     for start in range(0, len(asked), _AT_ONCE):
         distances = torch.addmm(squares, asked[start : start + _AT_ONCE], known, alpha=-2)
         if other is None:
@@ -87,8 +87,10 @@ def baseline(train: Split, valid: Split, head: Head) -> Baseline | None:
     if not (tables := _tables([train, valid], head)):
         return None
     ours, (x, y) = tables
-    scores = {name: _score(method(*ours, x), y, head.task) for name, method in _METHODS.items()}
     is_as_wide = y.shape[1] > 7 or y.shape[1] == x.shape[1]
+    used = ours[0].any(0) if ours[0].any() else slice(None)  # most buckets of a table's tokens are empty
+    ours, (x, y) = tables = [(x[:, used], y) for x, y in tables]
+    scores = {name: _score(method(*ours, x), y, head.task) for name, method in _METHODS.items()}
     if head.task == VALUES and is_as_wide and scores["a linear model"] > 0.99:  # an autoencoder may not just copy
         return None
     best, count = max(scores, key=lambda name: scores[name]), min(len(x) for x, _ in tables)

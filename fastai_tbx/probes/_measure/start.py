@@ -22,6 +22,7 @@ from ..._events import tags
 from ..._events.evidence import Skill
 from ..._events.outcomes import Earlier, Start
 from ..._loop.ending import stage_of_fine_tune
+from ..._loop.fit import rare
 from ..._observe import loaders
 from ..._observe.model import is_gan, modules, named_parameters
 from ..._observe.tensors import unobserved
@@ -104,6 +105,10 @@ class StartMeasures(Probe):
         kept, valid = len(weights) - len(replaced), (end.get("score"), end.get("constant"))
         return [start, Earlier(end["train_loss"], end.get("valid_loss"), kept, replaced, continued, *valid)]
 
+    def _wake_at(self) -> float | None:
+        return self.this_fit.index + 1 if self._facts else None
+
+    @rare
     def after_pred(self) -> None:
         "A schedule has set the rates by now."
         facts, self._facts = self._facts, []

@@ -17,6 +17,7 @@ from fastai.learner import Learner
 
 from ..._events import tags
 from ..._events.outcomes import STEP_GAINED, STEP_IN_EVAL, STEP_IN_TRAINING, STEP_PROMISED
+from ..._loop.fit import rare
 from ..._observe import budget
 from ..._observe.model import is_gan, loss_scale, modules, named_parameters
 from ..._observe.tensors import batch_size, map_tensors, tensors
@@ -76,6 +77,12 @@ class StepMeasures(Probe):
             is_late = fit.epoch == fit.n_epoch - 2 or math.log2(fit.epoch + 1).is_integer()
             self._lags = is_late and values[tags.VALID_LOSS] > _LAGGING * self._loss
 
+    def _wake_at(self) -> float | None:
+        if self._repeats is False:
+            return None
+        return self.this_fit.index + 1 if self._lags else self._next
+
+    @rare
     def watch(self) -> None:
         learn, fit = self.learn, self.this_fit
         self._trial = None
@@ -107,6 +114,7 @@ class StepMeasures(Probe):
                 self._repeats = math.isclose(_replayed(self.learn, trial), real, rel_tol=_ROUNDING)
         return self._repeats
 
+    @rare
     def after_backward(self) -> None:
         learn, trial = self.learn, self._trial
         if trial is None or not self._replays(trial):
@@ -123,6 +131,7 @@ class StepMeasures(Probe):
     def after_cancel_step(self) -> None:
         self._trial = None
 
+    @rare
     def after_step(self) -> None:
         trial, self._trial = self._trial, None
         if trial and trial.weights and trial.slopes:
