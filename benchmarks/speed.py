@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -220,12 +220,14 @@ def rnn():
 
 
 def short():
-    "Three epochs of 56 steps, as in a sweep."
+    "As in a sweep. Each epoch has its own samples, charts and checks, so the same steps cost more in three."
     time_fits(table, {"warm-up": ours()}, 1, 10)
-    rounds = [time_fits(table, {"none": [], "ours": ours()}, 3, 10) for _ in range(9)]
-    ratios = sorted(seconds["ours"] / seconds["none"] for seconds in rounds)
-    detail = f"{ratios[0]:.2f} to {ratios[-1]:.2f}, of {statistics.median(r['none'] for r in rounds):.2f} s"
-    row("all defaults, a table, 168 steps", "no callback", statistics.median(ratios), 1.4, 1.15, detail)
+    for epochs, work in ((1, "168 steps"), (3, "3 epochs of 56 steps")):
+        make = partial(table, 13440 // epochs)
+        rounds = [time_fits(make, {"none": [], "ours": ours()}, epochs, 10) for _ in range(15)]
+        ratios = sorted(seconds["ours"] / seconds["none"] for seconds in rounds)
+        detail = f"{ratios[0]:.2f} to {ratios[-1]:.2f}, of {statistics.median(r['none'] for r in rounds):.2f} s"
+        row(f"all defaults, a table, {work}", "no callback", statistics.median(ratios), 1.4, 1.15, detail)
 
 
 def many():
@@ -251,7 +253,8 @@ def accounting():
     }
     gaps = {}
     for name, make in fits.items():
-        wall = seconds_of(partial(make().fit, 2, cbs=(cbs := ours(quiet=True))))
+        with redirect_stdout(None):  # made-up data draws findings
+            wall = seconds_of(partial(make().fit, 2, cbs=(cbs := ours())))
         gaps[name] = wall / cbs[0].timing.to_frame().seconds.sum()
     detail = ", ".join(f"{name} {gap:.4f}" for name, gap in gaps.items())
     row(

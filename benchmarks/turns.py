@@ -1,6 +1,7 @@
 """Time several fits at once by letting them take turns, so that a noisy machine slows them all alike."""
 
 import contextlib
+import gc
 import random
 import threading
 import time
@@ -58,6 +59,7 @@ def time_fits(make_learner, callbacks, epochs, steps_a_turn):
             turns.give(name, again=False)
 
     threads = [threading.Thread(target=fit, args=(name, make_learner())) for name in callbacks]
+    gc.collect()  # or one fit would pay for a full collection that the imports and the set-up have made due
     with contextlib.redirect_stdout(None):  # waiting for a turn looks to Doctor like waiting for data
         for thread in threads:
             thread.start()

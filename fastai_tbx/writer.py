@@ -68,13 +68,14 @@ def _echo_of(log_dir: str) -> FileWriter:
     return _FileWriter(SimpleNamespace(add_event=lambda event: None, get_logdir=lambda: log_dir))
 
 
-@functools.lru_cache(16)
-def _blank(tags: tuple[str, ...]) -> bytes:
-    "An event with these tags. Most steps have the same ones, and to fill in a copy is quicker than to build one."
+# Most steps have the same tags, and to fill in a used event is quicker than to build another.
+_USED: dict[tuple[str, ...], tuple[Event, list[Summary.Value]]] = {}
+_MOST_USED = 16
+
+
+def _blank(tags: tuple[str, ...]) -> tuple[Event, list[Summary.Value]]:
     event = Event()
-    for tag in tags:
-        event.summary.value.add(tag=tag)
-    return bytes(event.SerializeToString())
+    return event, [event.summary.value.add(tag=tag) for tag in tags]
 
 
 def _is_hooked() -> bool:
@@ -142,11 +143,13 @@ class SyncWriter(SummaryWriter):
         "One write, in which the scalars have an event of their own."
         step, walltime = int(step or 0), time.time() if walltime is None else walltime
         events = [Event(wall_time=walltime, step=step, summary=Summary(value=others))] if others else []
+        tags = tuple(scalars)
+        event, values = form = _USED.pop(tags, None) or _blank(tags)  # no other thread can have it meanwhile
         if scalars:
-            events.insert(0, event := Event.FromString(_blank(tuple(scalars))))
             event.wall_time, event.step = walltime, step
-            for value, number in zip(event.summary.value, scalars.values()):
+            for value, number in zip(values, scalars.values()):
                 value.simple_value = number
+            events.insert(0, event)
         if sub_run is None:
             self._events.add_event(*events)
         else:
@@ -154,6 +157,10 @@ class SyncWriter(SummaryWriter):
         if _is_hooked() and self._events.folder:
             for event in events:
                 self._echo.add_event(event, walltime=walltime)
+        elif len(_USED) < _MOST_USED:
+            _USED[tags] = form
+        else:
+            _USED.clear()
 
     def _numbers(self, values: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}

@@ -64,7 +64,7 @@ def test_a_step_is_readable_when_after_batch_returns(run):
 def test_every_callback_comes_after_mixed_precision():
     classes = [getattr(fastai_tbx, name) for name in fastai_tbx.__all__]
     orders = [cls.order for cls in classes if isinstance(cls, type) and issubclass(cls, Callback)]
-    assert len(orders) == 16 and min(orders) > MixedPrecision.order
+    assert len(orders) == 17 and min(orders) > MixedPrecision.order
 
 
 def test_fine_tune_is_one_axis_with_a_note_for_each_fit(learn, run):

@@ -111,7 +111,7 @@ def test_few_frames_of_ours_lie_between_fit_and_forward(run):
     learn.model.register_forward_hook(throw(ZeroDivisionError()))
     with pytest.raises(ZeroDivisionError) as caught:
         learn.fit(1, cbs=[board(run), Largest(), ActivationStats()])
-    assert sum("fastai_tbx" in entry.path.parts for entry in caught.traceback) == 8
+    assert sum("fastai_tbx" in entry.path.parts for entry in caught.traceback) == 10
 
 
 def test_log_takes_any_kind_of_value_and_joins_the_steps_write(run):

@@ -33,7 +33,7 @@ QUICK = """
     one_scaler_per_split negatives_then_positives nan_mean_filled_with_zeros target_column_sorted_alone
     raw_measurements_into_tanh log_softmax_before_cross_entropy ordinal_grades_regressed fixed_fourier_features
     frozen_trained_word_vectors time_major_lstm masked_letter_model a_few_honest_duplicates yesterday_predicts_today
-    weak_but_real_churn_signal bayesian_last_layer
+    weak_but_real_churn_signal bayesian_last_layer upload_on_every_step
 """.split()
 
 

@@ -48,7 +48,7 @@ def test_a_kind_that_could_not_have_fired_is_not_listed_as_checked(run):
         *("frozen_untrained", "sees_future", "tiny_batch", "metric_mismatch", "amp_overflow", "saturated"),
         *("vanishing_gradients", "wrong_checkpoint", "augmentation_mismatch"),
     }
-    assert set(found.lacking) == {"dead_units", "overfitting", "loader_bound"}
+    assert set(found.lacking) == {"dead_units", "overfitting", "loader_bound", "growing_memory"}
     assert "sees_future (the targets are not the next inputs)" in Report(run)._repr_html_()
 
 

@@ -9,6 +9,7 @@ __all__ = ['Entries']
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, is_dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -28,12 +29,12 @@ class Entries:
 
     def add(self, values: Mapping[str, Any], ready: Iterable[Summary.Value]) -> None:
         self.summaries += ready
+        if all(map(isinstance, values.values(), repeat(float))) and all(map(isinstance, values, repeat(str))):
+            return self.scalars.update(zip(values, map(float, values.values())))  # as on most steps
         for tag, value in values.items():
             if not isinstance(tag, str):
                 raise TypeError(f"A tag must be a string, not {tag!r}")
-            if type(value) is float:
-                self.scalars[tag] = value
-            elif isinstance(value, numbers.Real):
+            if isinstance(value, numbers.Real):
                 self.scalars[tag] = float(value)
             elif isinstance(value, str):
                 self.summaries.append(summaries.text(tag, escape(value)))

@@ -359,8 +359,8 @@ class Fit:
         yield
         self.validated, self.part = True, ""
 
-    def run_batch(self, with_events: Callable[[Callable[[], None]], None], body: Callable[[], None]) -> None:
-        "`with_events` runs its argument between the batch's events. Context managers would cost time on every step."
+    def run_batch(self, with_events: Callable[..., None], body: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+        "`with_events` is the learner's, and gets the last arguments. Context managers would cost time on every step."
         progress, stopwatch = self.progress, self.stopwatch
         stopwatch.switch(OURS)
         progress.begin_batch()
@@ -372,7 +372,7 @@ class Fit:
         is_inner = 0 < self.learn.iter < progress.epoch_length - 1
         self.is_resting = progress.training and is_inner and progress.index < self.wake_at
         try:
-            with_events(partial(self._watch, body))
+            with_events(self.learn, partial(self._watch, body), "batch", *args, **kwargs)
         except _CANCELS:
             self._catch_up("after_batch")
             raise
@@ -386,10 +386,13 @@ class Fit:
         stopwatch.switch(LOOP)
 
     def _next_wake(self) -> float:
-        if self.progress.index < _OPENING:
+        progress, wake_at = self.progress, math.inf
+        if progress.index < _OPENING:
             return 0
-        sampled = map(self.progress.next_sampled, {probe.every or probe._owner.every for probe in self.probes})
-        return min([*sampled, *(self.call(probe, wake_at) or math.inf for probe, wake_at in self.sleepers)])
+        for probe, ask in self.sleepers:
+            if (wake_at := min(wake_at, self.call(probe, ask) or math.inf)) <= progress.index + 1:
+                return 0
+        return min(wake_at, *map(progress.next_sampled, {probe.every or probe._owner.every for probe in self.probes}))
 
     def _watch(self, body: Callable[[], None]) -> None:
         "Enter each probe's watch around the real forward and loss, or else around a forward of the twin."

@@ -23,6 +23,7 @@ from .._reading.heads import total_item_losses
 from .._reading.identity import Order
 from .._reading.reading import Reading
 from .._reading.rows import items_in
+from .._stats.reductions import is_on_host
 from .._stats.transfer import Transfer
 
 # %% ../../nbs/loop/progress.ipynb #d5b53af4
@@ -55,6 +56,7 @@ class Progress:
     training: bool = False
     last: bool = False  # whether that batch is the fit's last
     batch: tuple[Any, ...] = ()  # as the loader gave it, before callbacks changed it; empty between batches
+    n_inp: int = 1  # how many of its parts are inputs
     waited: float = 0.0  # the seconds that the loader took over this training batch
     reading: Reading = field(default_factory=Reading)  # what the tensors mean, if a probe sets `needs_reading`
     continues: bool = False  # another fit follows in the same call, as after the first of `fine_tune`
@@ -85,6 +87,7 @@ class Progress:
     def begin_batch(self) -> None:
         learn = self.learn
         self.batch, self._earlier_loss, self._loss = (*learn.xb, *learn.yb), vars(learn).get("loss"), None
+        self.n_inp = len(learn.xb)
         if self.training:
             self.index += 1
             self.last = self.epoch == self.n_epoch - 1 and learn.iter == self.epoch_length - 1
@@ -143,6 +146,9 @@ class Progress:
             return [self._loss]
         with compat.no_torch_function():
             loss = self._mean_loss()
-            values = torch.stack([loss, *(t.to(loss.device) for t in others)]).tolist() if others else [loss.item()]
+            if others and not is_on_host(loss):
+                values: list[float] = torch.stack([loss, *(t.to(loss.device) for t in others)]).tolist()
+            else:
+                values = [loss.item(), *map(Tensor.item, others)]
         self._loss = values[0]
         return values

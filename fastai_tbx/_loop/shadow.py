@@ -33,9 +33,7 @@ _PARENTS: dict[Part, list[Part | None]] = {
 
 
 def _together(contexts: list[AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
-    "All of `contexts` as one. A batch usually has none, and then needs no stack."
-    if len(contexts) < 2:
-        return contexts[0] if contexts else nullcontext()
+    "All of `contexts` as one."
     with ExitStack() as stack:
         for context in contexts:
             stack.enter_context(context)
@@ -63,28 +61,23 @@ class Loop:
         outer = self.part, self.own, self.in_body
         self.part, self.own, self.in_body = part, self.own and self.in_body and self.part in _PARENTS[part], False
 
-        def between_events(inner: Callable[[], None]) -> None:
-            with_events(self.learn, inner, name, *args, **kwargs)
-
         try:
             if part is Part.BATCH:
-                self._batch(between_events, body)
+                if scopes := [cb for cb in self.attached() if cb._encloses_batches]:
+                    body = partial(self._run, body, scopes)
+                if self.own and self.fit:
+                    self.fit.run_batch(with_events, body, *args, **kwargs)
+                else:
+                    with_events(self.learn, body, name, *args, **kwargs)
                 return
             scopes = self.attached()
             if self.own and part is Part.FIT and not find_cb(self.learn, LRFinder):
                 self.fit = Fit(self.learn, scopes)
             scopes = [*scopes, self.fit] if self.own and self.fit else scopes
             with _together([scope._around(part) for scope in scopes]):
-                between_events(partial(self._run, body, scopes))
+                with_events(self.learn, partial(self._run, body, scopes), name, *args, **kwargs)
         finally:
             self._leave(*outer)
-
-    def _batch(self, between_events: Callable[[Callable[[], None]], None], body: Callable[[], None]) -> None:
-        scopes = [cb for cb in self.attached() if cb._encloses_batches]
-        if self.own and self.fit:
-            self.fit.run_batch(between_events, partial(self._run, body, scopes))
-        else:
-            between_events(partial(self._run, body, scopes))
 
     def _run(self, body: Callable[[], None], scopes: list[Any]) -> None:
         with _together([scope._inside(self.part) for scope in scopes]):
@@ -117,10 +110,28 @@ def loop_of(learn: Learner) -> Loop | None:
     return loop if isinstance(loop, Loop) else None
 
 # %% ../../nbs/loop/shadow.ipynb #cecfc861
+class _Attachment:
+    "Hears when a callback's `learn` is set. It has no `__get__`, so reading that is as quick as ever."
+
+    def __set__(self, cb: Callback, learn: Learner | None) -> None:
+        before, vars(cb)["learn"] = vars(cb).get("learn"), learn
+        if before is not None and (loop := loop_of(before)):
+            loop.release()
+        if learn is not None and not loop_of(learn):
+            setattr(learn, WITH_EVENTS, Loop(learn))
+
+
 class LoopCallback(Callback):
     "A callback that can enclose the parts of the loop."
 
+    learn: Any = _Attachment()
+    __setattr__ = object.__setattr__  # that of `Callback` would search the learner and its model for the name
     _encloses_batches = False  # `_inside` is called for them too, which costs time on every step
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        cb: Self = super().__new__(cls)
+        cb.learn = None
+        return cb
 
     def _around(self, part: Part) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -134,16 +145,6 @@ class LoopCallback(Callback):
 
     def _leave(self) -> None:
         "A fit has ended, in whatever way."
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        before = self.learn
-        object.__setattr__(self, name, value)  # `Callback` would search the learner and its model for the name
-        if name != "learn":
-            return
-        if before is not None and (loop := loop_of(before)):
-            loop.release()
-        if value is not None and not loop_of(value):
-            setattr(value, WITH_EVENTS, Loop(value))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return super().__reduce_ex__(protocol) if self.learn is None else (Callback, ())

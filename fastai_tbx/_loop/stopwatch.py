@@ -9,6 +9,7 @@ __all__ = ['LOOP', 'Idle', 'Stopwatch']
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, update_wrapper
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -86,10 +87,6 @@ def _row_of(cb: Any, event: str) -> Key:
     return times.CALLBACK, name_of(vars(cb).get(event, cb)) if type(cb) is Callback else type(cb).__name__
 
 
-def _order(cb: Any) -> Any:
-    return getattr(cb, "order", 0)
-
-
 class Stopwatch(Idle):
     "`ours` are our own callbacks on the learner."
 
@@ -97,7 +94,8 @@ class Stopwatch(Idle):
         self.learn, self.ours, self.clock = learn, ours, Clock(OURS)
         self.dispatcher, self.plain = StandIn(learn, compat.CALL_ONE, self.dispatch), getattr(learn, compat.CALL_ONE)
         self.is_stock = is_fastais(learn, compat.CALL_ONE)
-        self.keys: dict[tuple[int, str], tuple[Any, Key | None]] = {}  # by a callback's id and an event, for one pass
+        self.plans: dict[str, list[tuple[Any, Key | None]]] = {}  # by event: each callback in turn, and its row
+        self.planned: list[Any] = []  # the callbacks' ids and orders for which those hold, in this pass
         self.hookers, self.hooks = list[HookCallback](), list[StandIn]()
         self.model, self.following = (times.FORWARD, ""), dict[str, Key]()
 
@@ -148,7 +146,7 @@ class Stopwatch(Idle):
 
     def loading(self) -> AbstractContextManager[None]:
         hookers = [cb for cb in self.learn.cbs if isinstance(cb, HookCallback)]
-        self.keys, self.hookers = {}, hookers if hookers and is_watchable(self.learn) else []
+        self.plans, self.hookers = {}, hookers if hookers and is_watchable(self.learn) else []
         return Wait(self.learn, self.clock.switch)
 
     @contextmanager
@@ -189,11 +187,14 @@ class Stopwatch(Idle):
             clock.switch(self.following.get(name, LOOP))
 
     def _call_each(self, name: str) -> None:
-        keys, switch = self.keys, self.clock.switch
-        for cb in sorted(self.learn.cbs.items, key=_order):
-            if (found := keys.get((id(cb), name))) is None:
-                found = keys[id(cb), name] = cb, self._key(cb, name)  # which keeps its id from being used again
-            if (key := found[1]) is None:
+        cbs, switch = self.learn.cbs.items, self.clock.switch
+        if (present := [*map(id, cbs), *map(getattr, cbs, repeat("order"), repeat(0))]) != self.planned:
+            self.planned, self.plans = present, {}
+        if name not in self.plans:
+            in_order = sorted(cbs, key=lambda cb: getattr(cb, "order", 0))
+            self.plans[name] = [(cb, self._key(cb, name)) for cb in in_order]
+        for cb, key in self.plans[name]:
+            if key is None:
                 if name not in vars(cb):
                     continue
                 key = _row_of(cb, name)

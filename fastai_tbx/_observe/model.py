@@ -11,7 +11,10 @@ __all__ = ['ROOT', 'ORIGINAL', 'original', 'children', 'unwrap', 'without_ddp', 
 # %% ../../nbs/observe/model.ipynb #f09610cb
 import copy
 import sys
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -54,20 +57,24 @@ def without_ddp(model: nn.Module) -> nn.Module:
     return inner.module if isinstance(inner, DistributedDataParallel) else model
 
 
+def _entries(held: Iterable[nn.Module], table: str) -> Iterator[Any]:
+    "Those of one of torch's tables, with no Python for each module. Some may be `None`."
+    return chain.from_iterable(map(methodcaller("values"), map(itemgetter(table), map(vars, held))))
+
+
 def modules(model: nn.Module) -> list[nn.Module]:
     "Every module of `model`, in no particular order. It is quick enough to call on every step."
     found, seen = [model], {model, None}
-    for module in found:
-        for child in children(module).values():
-            if child not in seen:
-                seen.add(child)
-                found.append(child)
+    for child in _entries(found, compat.CHILDREN):  # which goes on to those that are appended
+        if child not in seen:
+            seen.add(child)
+            found.append(child)
     return found
 
 
 def parameters(held: list[nn.Module]) -> list[nn.Parameter]:
     "The parameters of the modules `held`. A tied one may come twice."
-    return [p for module in held for p in vars(module)[compat.PARAMETERS].values() if p is not None]
+    return [p for p in _entries(held, compat.PARAMETERS) if p is not None]
 
 
 def device_of(learn: Learner) -> torch.device:

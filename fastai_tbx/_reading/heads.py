@@ -31,6 +31,9 @@ ERRORS = {
 
 
 def pick(value: Any, path: str) -> Tensor | None:
+    lone = value[0] if path == "0" and type(value) is tuple and value else None if path else value
+    if isinstance(lone, Tensor):  # as most targets and outputs are
+        return plain(lone).detach()
     return next((plain(tensor).detach() for name, tensor in named_tensors(value) if name == path), None)
 
 # %% ../../nbs/reading/heads.ipynb #c61c07fa

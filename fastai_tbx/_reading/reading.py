@@ -255,6 +255,8 @@ class Reading:
         self.outputs = {}
 
     def after_backward(self, learn: Learner) -> None:
+        if not self.outputs:
+            return
         for path, output in self.outputs.items():
             with unobserved():
                 if output.gradient is not None and not output.gradient.isfinite().all():  # as when fp16 overflows

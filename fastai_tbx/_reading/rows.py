@@ -44,6 +44,10 @@ def items_in(batch: tuple[Any, ...]) -> int:
 
 def certain_items(batch: tuple[Any, ...]) -> int | None:
     "The same, but only if all the parts of `batch` agree on it."
+    with compat.no_torch_function():
+        if all(isinstance(part, Tensor) for part in batch):  # quickly, since this may be asked on every step
+            counts = {part.size(0) for part in batch if part.ndim} - {0}
+            return counts.pop() if len(counts) == 1 else None
     counts = row_counts(batch) - {0}
     return listed_items(batch) or (counts.pop() if len(counts) == 1 else None)
 

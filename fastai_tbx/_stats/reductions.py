@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._observe import budget
+from .._observe.tensors import type_of
 
 # %% ../../nbs/stats/reductions.ipynb #f006500e
 NEAR_ZERO, SILENT = 0.05, 1e-7
@@ -27,7 +28,7 @@ Limits = tuple[float, float] | None  # a value is saturated if it is over `limit
 
 
 def is_on_host(x: Tensor) -> bool:
-    return x.device.type == HOST
+    return type_of(x.device) == HOST
 
 
 class Moments(NamedTuple):

@@ -57,7 +57,7 @@ def sample_each(tensor: Tensor, count: int, axes: int = 1) -> Tensor:
     "A copy of at most `count` elements for each place along the first `axes` axes, which are kept whole."
     lead, rest = tensor.shape[:axes], tensor.shape[axes:]
     if rest.numel() <= count:
-        return tensor.reshape(*lead, rest.numel()).clone()
+        return (tensor if len(rest) == 1 else tensor.reshape(*lead, rest.numel())).clone()
     index: tuple[Any, ...] = ..., *coordinates(tuple(rest), count, tensor.device)
     return tensor[index]
 

@@ -11,7 +11,7 @@ import copy
 import inspect
 import math
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -160,6 +160,8 @@ class Copier:
         return small
 
     def _new(self, value: Any) -> Any:
+        if type(value) in (OrderedDict, set) and not value:  # as ten of each module's attributes are
+            return self._note(value, type(value)())
         if isinstance(value, Tensor):
             return self._note(value, self._tensor(value))
         if isinstance(value, np.ndarray):

@@ -21,6 +21,7 @@ from fastai.learner import Learner
 
 from .._observe.kinds import is_users
 from .._observe.model import device_for_fit
+from .._observe.tensors import type_of
 from .effects import names_in
 
 GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
@@ -31,7 +32,7 @@ class TorchRandom:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.host = device, torch.get_rng_state()
-        self.state = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self.state = None if type_of(device) == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def has_moved(self) -> bool:
         now = TorchRandom(self.device)

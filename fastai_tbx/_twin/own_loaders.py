@@ -16,6 +16,7 @@ import numpy as np
 from fastai.data.core import Datasets, TfmdLists
 from fastai.data.load import DataLoader
 from fastcore.basics import GetAttr
+from fastcore.xtras import ReindexCollection
 from torch import Tensor
 from torch.utils import data
 
@@ -33,7 +34,14 @@ _USUAL_BATCH = 16  # items, for a loader that does not say
 def own_loader(dl: Any, copier: Copier) -> Any:
     "A copy of `dl` that is not shared out between ranks, and has no workers yet."
     dl = local(dl)
-    return dl if type(dl) in (list, tuple) else copier.copy(dl)
+    own = dl if type(dl) in (list, tuple) else copier.copy(dl)
+    texts = vars(dl).get("items") if own is not dl and kinds.is_a(dl, kinds.LANGUAGE_MODEL_DL) else None
+    if isinstance(texts, ReindexCollection):
+        # It shuffles its texts in place, and their cache reads the original's dataset.
+        own.items = ReindexCollection(own.dataset, copy.copy(texts.idxs), texts.cache, texts.tfm)
+        own.lens, own.chunks = ReindexCollection(dl.lens.coll, own.items.idxs), copy.copy(dl.chunks)
+        own.chunks.chunks = own.items
+    return own
 
 
 def own_loaders(dls: Any, copier: Copier) -> Any:

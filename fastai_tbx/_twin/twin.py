@@ -9,8 +9,10 @@ __all__ = ['Moment', 'Declined', 'main_output', 'Twin', 'twin_of']
 import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from itertools import compress
 from types import MethodType
 from typing import Any
 
@@ -39,16 +41,33 @@ from .generators import TorchRandom, kept_random
 from .own_loaders import own_loaders
 
 # %% ../../nbs/twin/twin.ipynb #8895c076
+# What every module has, and that is not a list or a plain dict.
+_FIXED = {key for key, value in vars(nn.Module()).items() if type(value) not in (list, dict)}
+
+
+def _is_custom(kind: type) -> bool:
+    return issubclass(kind, nn.Module) and not kind.__module__.startswith("torch.")
+
+
+_may_carry: Callable[[type], bool] = lru_cache(1024)(_is_custom)  # asked for each module on each step
+
+
+def _attributes_of(module: nn.Module) -> dict[str, Any]:
+    attributes = vars(module).copy()
+    for key in attributes.keys() - _FIXED:
+        if type(value := attributes[key]) in (list, dict) and len(value) < 100:
+            attributes[key] = value.copy()
+    return attributes
+
+
 class Moment:
     "The torch RNGs, and the attributes of the modules that may carry something from batch to batch."
 
-    def __init__(self, learn: Learner, held: list[nn.Module]) -> None:
-        self.random = TorchRandom(device_of(learn))
-        self.attributes = {
-            id(owner): {k: v.copy() if type(v) in (list, dict) and len(v) < 100 else v for k, v in vars(owner).items()}
-            for owner in (*held, learn.loss_func)
-            if isinstance(owner, nn.Module) and not type(owner).__module__.startswith("torch.")
-        }
+    def __init__(self, learn: Learner, held: list[nn.Module], device: torch.device | None = None) -> None:
+        self.random = TorchRandom(device or device_of(learn))
+        owners: list[Any] = [*held, learn.loss_func]
+        carriers = compress(owners, map(_may_carry, map(type, owners)))
+        self.attributes = {id(owner): _attributes_of(owner) for owner in carriers}
 
 # %% ../../nbs/twin/twin.ipynb #03d024bc
 class Declined(RuntimeError):

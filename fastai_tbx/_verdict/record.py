@@ -79,10 +79,10 @@ class Record:
 
     def tag(self, wanted: str) -> str:
         "The name of `wanted` in this run, which may be another logger's."
-        if wanted in self.scalars:
+        if wanted in self.scalars or wanted not in _ALIASES:
             return wanted
-        aliases = (tag for alias in _ALIASES.get(wanted, ()) for tag in self.scalars if re.fullmatch(alias, tag, re.I))
-        return next(aliases, wanted)
+        patterns = (re.compile(alias, re.I) for alias in _ALIASES[wanted])
+        return next((tag for pattern in patterns for tag in filter(pattern.fullmatch, self.scalars)), wanted)
 
     def _visible(self, tag: str) -> Curve:
         curve = self.scalars.get(tag, Curve(np.zeros(0), np.zeros(0)))

@@ -74,6 +74,8 @@ class SlowPart(Check):
         if not timed.is_attributable:
             raise self.unchecked(f"the work of a {timed.device} device cannot be timed without waiting for it")
         table = timed.deciding
+        if not table.rows:
+            raise self.unchecked("the run has no table of times")
         row = table.parts[0]
         if row.seconds > self.MOST * table.total and row[:2] != times.RECORDER:
             cost = f"{row.seconds / table.total:.0%} of the fit: {row.seconds:.1f} s of {table.total:.1f}"
@@ -91,7 +93,7 @@ class SlowPart(Check):
         for row in loading.parts[:1]:
             is_most = row.seconds > self.MOST * loading.total and row.seconds >= self.LOADING
             if is_most and row.part in (times.ITEM_TRANSFORM, times.TRANSFORM):
-                cost = f"{row.seconds / loading.items * 1000:.3g} ms an item, or {row.seconds:.1f} s an epoch"
+                cost = f"{row.seconds / loading.items:.2g} s an item, or {row.seconds:.1f} s an epoch"
                 message = (
                     f"{_title(row)} takes {row.seconds / loading.total:.0%} of the loading: {cost} in one process."
                 )

@@ -10,6 +10,7 @@ import re
 import time
 from array import array
 from collections.abc import Iterator, Mapping
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,9 @@ class Memory(Mapping[str, Curve]):
 
     def add(self, step: int, epoch: int, values: Mapping[str, Any]) -> bool:
         "Returns whether there was a fact among `values`."
-        points, has_fact = self.points, False
-        for tag, value in values.items():
+        points, unread, has_fact = self.points, self.unread, False
+        for tag in filterfalse(unread.__contains__, values):
+            value = values[tag]
             if isinstance(value, dict):
                 if not tag.startswith(tags.FOR_CHECKS):
                     self.facts[tag, epoch], has_fact = (step, tag, value), True
@@ -43,12 +45,10 @@ class Memory(Mapping[str, Curve]):
                 value = value["value"]
             if tag in points:
                 points[tag].extend((step, value))
-            elif tag in self.unread:
-                continue
             elif self.everything or not _UNREAD.fullmatch(tag):
                 points[tag] = array("d", (step, value))
             else:
-                self.unread.add(tag)
+                unread.add(tag)
         return has_fact
 
     def record(self) -> Record:

@@ -11,6 +11,7 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -185,10 +186,10 @@ _FEW = 2**17  # values; to copy them takes less time than to call torch for each
 def total(values: list[Tensor]) -> Tensor:
     "One number, which is finite only if all of `values` are."
     with unobserved():
-        if not all(x.is_cpu and not x.is_sparse for x in values):
+        if set(map(attrgetter("is_cpu", "is_sparse"), values)) != {(True, False)}:
             return norms(values).sum()
-        parts = values if sum(map(Tensor.numel, values)) < _FEW else [x.sum() for x in values]
-        summed: Tensor = compat.joined(parts).sum()
+        is_few = sum(map(Tensor.numel, values)) < _FEW
+        summed: Tensor = compat.joined(values if is_few else list(map(Tensor.sum, values))).sum()
         return summed.abs() if summed.is_complex() else summed
 
 

@@ -8,7 +8,8 @@ __all__ = ['numbers_in', 'epoch_columns', 'overview', 'Scalars']
 # %% ../../nbs/probes/scalars.ipynb #531266ba
 import numbers
 from collections.abc import Iterator, Mapping
-from itertools import count
+from functools import cache
+from itertools import chain, count, repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,11 @@ def overview(tag: str) -> str:
 _TRAIN_OVERVIEW = overview(tags.TRAIN_LOSS)
 
 # %% ../../nbs/probes/scalars.ipynb #caf48d2b
+@cache
+def _hyper_tags(group: int, *names: str) -> list[str]:
+    return [f"{name}_{group}" for name in names]
+
+
 class Scalars(Probe):
     def before_fit(self) -> None:
         self._smooth, self._gan = vars(self.learn).get("smooth_loss"), find_cb(self.learn, GAN_TRAINER)
@@ -94,11 +100,10 @@ class Scalars(Probe):
             if self._gan:
                 scalars[self._gan_tag] = loss
         for group, hypers in enumerate(learn.opt.hypers):
-            for name, value in hypers.items():
-                if isinstance(value, float):
-                    scalars[f"{name}_{group}"] = value
-                else:
-                    scalars.update(numbers_in(f"{name}_{group}", value))
+            named: Iterator[Any] = zip(_hyper_tags(group, *hypers), hypers.values())
+            if not all(map(isinstance, hypers.values(), repeat(float))):
+                named = chain.from_iterable(starmap(numbers_in, named))
+            scalars.update(named)
         self.log(scalars)
         if not fit.index:
             self._log_start()

@@ -96,7 +96,7 @@ class Doctor(Probe):
         if self._memory is None:
             return
         has_fact = self._memory.add(self.step, self.this_fit.epoch, values)
-        if FitEnd.tag() in values:
+        if has_fact and FitEnd.tag() in values:
             self._conclude()
         elif has_fact or (self._own and self.sampled) or self._has_first_nan(values):
             self._look_for_errors()

@@ -47,6 +47,9 @@ class NonFiniteWatch(Probe):
         if self.stop:
             self.this_fit.mail.announce("stop")
 
+    def before_train(self) -> None:
+        self._device = device_of(self.learn)
+
     def _stops(self) -> bool:
         "A rank that stopped alone would leave the others waiting for it."
         mail = self.this_fit.mail
@@ -56,7 +59,7 @@ class NonFiniteWatch(Probe):
         "There is nothing to enclose, but this is the last moment before the forward."
         if self.this_fit.training and self.origin is None:
             self._held = modules(self.learn.model)
-            self._moment = Moment(self.learn, self._held)
+            self._moment = Moment(self.learn, self._held, self._device)
             if self.stop:  # a bad forward spoils BatchNorm's statistics before any optimizer has run
                 self._buffers_before = [(b, b.clone()) for b in self.learn.model.buffers() if not is_lazy(b)]
 

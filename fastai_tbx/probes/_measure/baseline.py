@@ -17,7 +17,6 @@ from torch import Tensor
 
 from ..._events.outcomes import Baseline, Readout
 from ..._loop.fit import rare
-from ..._observe import loaders
 from ..._observe.model import find_cb, is_gan
 from ..._observe.tensors import batch_size, plain, tensors, unobserved
 from ..._observe.watch import view_of
@@ -96,7 +95,7 @@ class BaselineMeasures(Probe):
         learn, fit = self.learn, self.this_fit
         if not (self._rows and self._is_due(self._rows[fit.training])):
             return
-        cut = loaders.n_inputs(learn, fit.batch)
+        cut = fit.n_inp
         given = fit.batch[:cut], fit.batch[cut:]
         if list(map(view_of, tensors(given[0]))) != list(map(view_of, tensors(learn.xb))):
             self._changed.add(fit.training)

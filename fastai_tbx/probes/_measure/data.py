@@ -20,7 +20,7 @@ from ..._events import tags
 from ..._events.evidence import Drift, Recurrence, Skill
 from ..._events.outcomes import OUTPUT_SPREAD
 from ..._loop.fit import rare
-from ..._observe import budget, loaders
+from ..._observe import budget
 from ..._observe.model import is_gan
 from ..._observe.tensors import batch_size, plain, tensors, unobserved
 from ..._reading.classes import class_names
@@ -150,14 +150,14 @@ class DataMeasures(Probe):
             return
         if second and second.sketches.count < second.sketches.limit:
             with unobserved():
-                cut = loaders.n_inputs(learn, fit.batch)
+                cut = fit.n_inp
                 second.sketches.add_batch(fit.batch[:cut], fit.batch[cut:] if fit.training else ())
         if self._first is None:
             return
         sketches = self._first.sketches[fit.training]
         if sketches.count < sketches.limit and (fit.training or learn.iter % self._stride(sketches.limit) == 0):
             with unobserved():
-                cut = loaders.n_inputs(learn, fit.batch)
+                cut = fit.n_inp
                 sketches.add_batch(fit.batch[:cut], fit.batch[cut:])
                 if fit.training and not fit.index:
                     self._first.count_tokens(learn)

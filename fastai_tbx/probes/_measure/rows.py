@@ -81,12 +81,13 @@ class Sketches(Rows):
         self.answers = Rows()  # a few of each item's targets
 
     def add_batch(self, inputs: tuple[Any, ...], targets: tuple[Any, ...] = ()) -> None:
+        "Call it `unobserved`."
         size, columns = batch_size(inputs), {}
         rows = min(size, self.limit - self.count)
         for path, x in named_tensors(inputs) if self.count < self.limit else ():
             if not has_rows(x, size):
                 continue
-            x = plain(x).detach()[:rows]
+            x = plain(x) if rows == size else plain(x)[:rows]
             columns[path] = sample_each(x, _COLUMNS)
             self.shapes[path] = tuple(x.shape[1:]) if self.shapes.get(path, x.shape[1:]) == x.shape[1:] else (-1,)
             self.floats |= {path} if x.is_floating_point() else set()
@@ -94,7 +95,9 @@ class Sketches(Rows):
                 columns[f"{path}/bag"] = _bag(x, self.pad)
         self.add(rows * bool(columns), columns)
         for y in [y for y in tensors(targets) if has_rows(y, size)][:1] if columns else ():
-            self.answers.add_if_alike(rows, {"target": sample_each(plain(y).detach()[:rows], _ANSWER)})
+            self.answers.add_if_alike(
+                rows, {"target": sample_each(plain(y) if rows == size else plain(y)[:rows], _ANSWER)}
+            )
 
 
 def identities(arrays: dict[str, NDArray[Any]], names: list[str]) -> NDArray[Any]:
@@ -106,13 +109,20 @@ def identities(arrays: dict[str, NDArray[Any]], names: list[str]) -> NDArray[Any
     return rows
 
 
+def _as_bytes(rows: NDArray[Any]) -> list[bytes]:
+    if not rows.size:
+        return [b""] * len(rows)
+    each: list[bytes] = np.frombuffer(rows.tobytes(), f"V{rows.nbytes // len(rows)}").tolist()
+    return each
+
+
 def hashes(sketches: Sketches) -> list[int]:
     "A number for each item, which equal items share."
     arrays = sketches.arrays()
-    return [hash(row.tobytes()) for row in identities(arrays, list(arrays))] if arrays else []
+    return list(map(hash, _as_bytes(identities(arrays, list(arrays))))) if arrays else []
 
 
 def codes(rows: NDArray[Any]) -> NDArray[Any]:
     "A number for each row, which equal rows share."
     seen: dict[bytes, int] = {}
-    return np.array([seen.setdefault(row.tobytes(), len(seen)) for row in rows])
+    return np.array([seen.setdefault(row, len(seen)) for row in _as_bytes(rows)])

@@ -68,15 +68,19 @@ def _tables(splits: list[Split], head: Head) -> list[tuple[NDArray[Any], NDArray
     "The usable rows of each, on the scale of the first and with a column for each class; none if there are too few."
     if not all(splits) or any(len({split[name].shape[1:] for split in splits}) > 1 for name in "xy"):
         return []
-    x, y = (np.concatenate([split[name] for split in splits]).astype(float) for name in "xy")
-    known = np.isfinite(x).all(1) & np.isfinite(y).all(1) & (y != head.ignored).all(1)
-    x, y, side = x[known], y[known], np.repeat(range(len(splits)), [len(split["x"]) for split in splits])[known]
-    count, is_numbered = np.bincount(side, minlength=len(splits)).min(), head.task == CLASSES and not head.soft
-    if count < _FEWEST or (is_numbered and (y.shape[1] > 1 or len(np.unique(y)) > count / 4)):
+    y = np.concatenate([split["y"] for split in splits]).astype(float)
+    known = [
+        np.isfinite(split["x"]).all(1) & (np.isfinite(split["y"]) & (split["y"] != head.ignored)).all(1)
+        for split in splits
+    ]
+    y, counts = y[np.concatenate(known)], [np.count_nonzero(rows) for rows in known]
+    is_numbered = head.task == CLASSES and not head.soft
+    if min(counts) < _FEWEST or (is_numbered and (y.shape[1] > 1 or len(np.unique(y)) > min(counts) / 4)):
         return []
-    y, spread = (y == np.unique(y)).astype(float) if is_numbered else y, x[side == 0].std(0)
-    x = (x - x[side == 0].mean(0)) / np.where(spread > 0.1 * np.median(spread), spread, np.inf)
-    return [(x[side == index], y[side == index]) for index in range(len(splits))]
+    y, xs = (y == np.unique(y)).astype(float) if is_numbered else y, [s["x"][rows] for s, rows in zip(splits, known)]
+    centre, spread = xs[0].mean(0, float), xs[0].std(0, float)
+    scale = np.where(spread > 0.1 * np.median(spread), spread, np.inf)
+    return [((x - centre) / scale, part) for x, part in zip(xs, np.split(y, np.cumsum(counts)))]
 
 
 def _within(x: NDArray[Any], y: NDArray[Any], task: str) -> float:

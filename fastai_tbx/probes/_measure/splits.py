@@ -32,7 +32,7 @@ def _nearest(train: NDArray[Any], valid: NDArray[Any], floor: float) -> NDArray[
     centre, scale = train.mean(0), train.std(0) + floor * train.std(0).mean() + 1e-30
     train, valid = (train[:4096] - centre) / scale, (valid[:: math.ceil(len(valid) / 128)] - centre) / scale
     squares = (valid**2).sum(1)[:, None] + (train**2).sum(1) - 2 * valid @ train.T
-    distances: NDArray[Any] = np.sqrt(np.sort(squares)[:, :100].clip(0))
+    distances: NDArray[Any] = np.sqrt(np.sort(np.partition(squares, min(99, len(train) - 1))[:, :100]).clip(0))
     return distances
 
 
