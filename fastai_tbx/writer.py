@@ -142,7 +142,7 @@ class SyncWriter(SummaryWriter):
     ) -> None:
         "One write, in which the scalars have an event of their own."
         step, walltime = int(step or 0), time.time() if walltime is None else walltime
-        events = [Event(wall_time=walltime, step=step, summary=Summary(value=others))] if others else []
+        events = [Event(wall_time=walltime, step=step, summary={"value": others})] if others else []
         tags = tuple(scalars)
         event, values = form = _USED.pop(tags, None) or _blank(tags)  # no other thread can have it meanwhile
         if scalars:

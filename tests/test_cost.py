@@ -176,7 +176,9 @@ def long_fit():
 @pytest.mark.parametrize("cbs", [list, lambda: [GradientAccumulation(100), CpuAmp(init_scale=2.0**20)]])
 def test_the_batches_on_which_probes_rest_lose_nothing(cbs, run, monkeypatch):
     rested = []
-    watcher = At("before_batch", None, lambda learn: rested.append(learn.tensor_board._fit.is_resting))
+    watcher = At(
+        "before_batch", None, lambda learn: rested.append((fit := learn.tensor_board._fit).table != fit.handlers)
+    )
     long_fit().fit(3, cbs=[board(run / "resting"), watcher, *cbs()])
     monkeypatch.setattr("fastai_tbx._loop.fit._OPENING", math.inf)
     long_fit().fit(3, cbs=[board(run / "awake"), *cbs()])

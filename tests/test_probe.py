@@ -68,7 +68,7 @@ def test_an_error_in_a_hook_does_not_reach_the_model(run, monkeypatch):
     monkeypatch.setattr(Pool, "_reduce", throw(MemoryError("no room")))
     with pytest.warns(UserWarning, match="no room") as caught:
         digits(scale=1 / 16).fit(1, cbs=TensorBoardCallback(run))
-    assert sorted(str(w.message).split()[0] for w in caught) == ["ActivationStats", "ParameterStats", "SetupMeasures"]
+    assert sorted(str(w.message).split()[0] for w in caught) == ["ActivationStats", "SetupMeasures"]
     assert Board(run).steps("raw_loss") == [1, 2, 3, 4]
     assert_untouched_process()
 

@@ -25,8 +25,12 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from . import tags
 
 # %% ../../nbs/events/summaries.ipynb #00d26265
+_ONE_STRING = make_tensor_proto([b""])
+
+
 def text(tag: str, markdown: str, plugin: str = "text") -> Summary.Value:
-    value = Summary.Value(tag=tag, tensor=make_tensor_proto([markdown.encode()]))
+    value = Summary.Value(tag=tag, tensor=_ONE_STRING)
+    value.tensor.string_val[0] = markdown.encode()
     value.metadata.plugin_data.plugin_name = plugin
     return value
 

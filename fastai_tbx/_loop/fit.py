@@ -46,6 +46,7 @@ _PASSED = [name for name in vars(core.event) if name.startswith(("before_", "aft
 
 _OPENING = 16  # training batches, in which the checks look at the set-up
 _Handlers = list[tuple["Member", Callable[..., Any]]]
+_Table = dict[tuple[Any, str, bool], _Handlers]  # by carrier, event and `training`
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -90,9 +91,11 @@ class Fit:
         self.timers = [probe for probe in self.probes if probe.needs_clock]
         self.stopwatch = Stopwatch(learn, callbacks) if self.timers else Idle()
         self.runs = list(dict.fromkeys(probe.this_run for probe in self.probes))
-        self.handlers: dict[tuple[Any, str, bool], _Handlers] = defaultdict(list)  # by carrier, event and `training`
-        self.frequent: dict[tuple[Any, str, bool], _Handlers] = {}  # the same, less the `rare` ones
-        self.is_resting, self.wake_at = False, 0.0  # whether this batch does without those; the next that does not
+        self.handlers: _Table = defaultdict(list)
+        self.table: _Table = self.handlers  # those that this batch needs
+        self.tables: dict[tuple[Member, ...], _Table] = {}  # with the `rare` ones of these probes alone
+        self.wake_at: dict[Member, float] = {}  # the next batch that each probe has asked for
+        self.all_wake_at = 0.0
         self.failed: set[Member] = set()
         self.entered: list[Member] = []  # those whose watches enclose this batch
         self.fetches: list[tuple[Member, list[Tensor], Callable[..., Any]]] = []  # for the next write
@@ -114,15 +117,15 @@ class Fit:
                     check()
             probe._checked = True
             for event in _PASSED if probe._runs_here() else ():
+                handler = self._method(probe, event)
                 for training, wanted in (True, probe.run_train), (False, probe.run_valid):
-                    if (wanted or event not in compat.BATCH_EVENTS) and (handler := self._method(probe, event)):
+                    if handler and (wanted or event not in compat.BATCH_EVENTS):
                         self.handlers[probe._carrier, event, training].append((probe, handler))
         for reader in [probe for probe in self.probes if probe.needs_reading and probe._runs_here()][:1]:
             self._read_before(reader)
         watchers = [*self._having("watch"), *self._having("_watch")]  # the name in the first release
         self.handlers |= {(None, "watch", training): watchers for training in (True, False)}
-        self.frequent = {key: [h for h in each if not hasattr(h[1], "rare")] for key, each in self.handlers.items()}
-        self.sleepers = list(self._having("_wake_at"))
+        self.sleepers = dict(self._having("_wake_at"))
         for run in self.runs:
             run.begin(progress.first_epoch, progress.epoch_length)
             self.first_steps[run] = run.step + 1
@@ -219,7 +222,7 @@ class Fit:
             if cb not in self.unended.get(event, ()) or self.learn.lock.locked():  # inference holds the lock
                 return
             self.unended[event].remove(cb)
-        if handlers := (self.frequent if self.is_resting else self.handlers).get((cb, event, self.progress.training)):
+        if handlers := self.table.get((cb, event, self.progress.training)):
             self._call_each(handlers)
             if event == "after_batch" or not self.progress.batch:
                 self._write()
@@ -369,8 +372,10 @@ class Fit:
         progress.waited, self.unended["after_batch"] = time.perf_counter() - self.clock, set(self.callbacks)
         for run in self.runs:
             run.step += progress.training
-        is_inner = 0 < self.learn.iter < progress.epoch_length - 1
-        self.is_resting = progress.training and is_inner and progress.index < self.wake_at
+        awake = None  # all are
+        if progress.training and progress.index < self.all_wake_at and 0 < self.learn.iter < progress.epoch_length - 1:
+            awake = tuple([probe for probe, index in self.wake_at.items() if index <= progress.index])
+            self.table = self.tables.get(awake) or self._table_for(awake)
         try:
             with_events(self.learn, partial(self._watch, body), "batch", *args, **kwargs)
         except _CANCELS:
@@ -379,27 +384,31 @@ class Fit:
         finally:
             progress.end_batch()
             self._write()
-            was_resting, self.is_resting = self.is_resting, False
-        if progress.training and not was_resting:
-            self.wake_at = self._next_wake()
+            self.table = self.handlers
+        if progress.training and awake != () and progress.index >= _OPENING:
+            self._set_alarms(awake)
         self.clock = time.perf_counter()
         stopwatch.switch(LOOP)
 
-    def _next_wake(self) -> float:
-        progress, wake_at = self.progress, math.inf
-        if progress.index < _OPENING:
-            return 0
-        for probe, ask in self.sleepers:
-            if (wake_at := min(wake_at, self.call(probe, ask) or math.inf)) <= progress.index + 1:
-                return 0
-        return min(wake_at, *map(progress.next_sampled, {probe.every or probe._owner.every for probe in self.probes}))
+    def _table_for(self, awake: tuple["Member", ...]) -> _Table:
+        self.tables[awake] = {
+            key: [(probe, handler) for probe, handler in handlers if probe in awake or not hasattr(handler, "rare")]
+            for key, handlers in self.handlers.items()
+        }
+        return self.tables[awake]
+
+    def _set_alarms(self, awake: tuple["Member", ...] | None) -> None:
+        for probe in awake or self.sleepers:
+            self.wake_at[probe] = self.call(probe, self.sleepers[probe]) or math.inf
+        if awake is None:
+            intervals = {probe.every or probe._owner.every for probe in self.probes}
+            self.all_wake_at = min(map(self.progress.next_sampled, intervals), default=0)
 
     def _watch(self, body: Callable[[], None]) -> None:
         "Enter each probe's watch around the real forward and loss, or else around a forward of the twin."
         first_hook, self.entered = RemovableHandle.next_id, []
-        table = self.frequent if self.is_resting else self.handlers
         try:
-            self._call_each(table[None, "watch", self.progress.training], self._enter)
+            self._call_each(self.table[None, "watch", self.progress.training], self._enter)
             if (entered := self.entered) and not is_watchable(self.learn):
                 self.call(entered[0], self._rehearse, first_hook)
                 self.failed.update(entered if entered[0] in self.failed else ())  # one warning speaks for all

@@ -39,8 +39,11 @@ SHARDED_TENSOR = "torch.distributed.tensor.DTensor"
 
 def is_a(value: Any, *classes: str) -> bool:
     "Whether `value` is an instance of one of `classes`, which are given by their import paths."
-    paths = (path.rpartition(".") for path in classes)
-    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, _, name in paths)
+    for path in classes:
+        module, _, name = path.rpartition(".")
+        if module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ())):
+            return True
+    return False
 
 
 _LIBRARIES = {"fastai_tbx", "fastai", "fastcore", "fasttransform", "torch", "torchvision"}  # even in a checkout

@@ -69,7 +69,8 @@ class Head:
             return None
         if output.ndim == 2 and len(output) != len(target):  # the model has flattened its sequences
             output = output.reshape(*target.shape, -1)
-        target = target.reshape(output.shape[:-1]).long()
+        if target.shape != output.shape[:-1] or target.dtype != torch.long:  # even a call that does nothing takes time
+            target = target.reshape(output.shape[:-1]).long()
         return Scores(self, output[:, :-1], target[:, 1:]) if self.shift else Scores(self, output, target)
 
 # %% ../../nbs/reading/heads.ipynb #c1b6243a
@@ -114,7 +115,8 @@ class Scores:
     @cached_property
     def _counted(self) -> Tensor:
         if self.head.task == CLASSES:
-            return (self.target >= 0) & (self.target < self.output.shape[-1]) & (self.target != self.head.ignored)
+            is_class = self.target.clamp(0, self.output.shape[-1] - 1) == self.target
+            return is_class if self.head.ignored < 0 else is_class & (self.target != self.head.ignored)
         return self.target.isfinite() & (self.target.float() != self.head.ignored)
 
     def probabilities(self) -> Tensor:
@@ -138,7 +140,8 @@ class Scores:
     def losses(self) -> Tensor:
         "The head's measure for each target; 0 for one that does not count."
         if self.head.task == CLASSES:
-            losses = -torch.cat([piece._log_likelihoods() for piece in self.pieces()]).view(self.target.shape)
+            each = [piece._log_likelihoods() for piece in self.pieces()]
+            losses = -(torch.cat(each) if len(each) > 1 else each[0]).view(self.target.shape)
         elif self.head.measure in ERRORS:
             losses = ERRORS[self.head.measure](self.output.float() - self.target.float())
         else:

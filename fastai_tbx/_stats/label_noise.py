@@ -61,15 +61,16 @@ class _Humps:
         self.alone = self._as_right(np.ones(len(labels))).sum()  # the log-likelihood with no wrong labels
         for _ in range(_ROUNDS):
             before = self.wrong.sum()
-            self._step()
+            likelihoods = self._step()
             if math.isclose(self.wrong.sum(), before, rel_tol=1e-3, abs_tol=1e-3):
                 break
+        self.gain = np.logaddexp(*likelihoods).sum() - self.alone
 
     def _as_right(self, weights: Array) -> Any:
         margins, labels, classes = self.margins, self.labels, len(self.counts)
         self.centres = _class_means(margins, labels, classes, weights, prior=1)[labels]
         widths = np.sqrt(_class_means((margins - self.centres) ** 2, labels, classes, weights, prior=20))[labels] + 1e-9
-        self.right_centre, self.right_width = np.average(margins, weights=weights), np.average(widths, weights=weights)
+        self.right_centre, self.right_width = weights @ margins / weights.sum(), weights @ widths / weights.sum()
         return self.right_shape((margins - self.centres) / widths, weights) - np.log(widths)
 
     def _shares(self) -> Any:
@@ -78,14 +79,15 @@ class _Humps:
         strays = expected * (np.bincount(self.labels, self.wrong) + 10) / (expected + 10)
         return (strays / self.counts.clip(1)).clip(1e-9, 0.9)[self.labels]
 
-    def _step(self) -> None:
+    def _step(self) -> tuple[Array, Array]:
+        "Returns each item's log-likelihood if it is wrong, and if it is right."
         margins, wrong, shares = self.margins, self.wrong, self._shares()
         if_right = np.log1p(-shares) + self._as_right(1 - wrong)
-        self.centre = max(np.average(margins, weights=wrong), 0)
+        self.centre = max(wrong @ margins / wrong.sum(), 0)
         self.width = math.sqrt((wrong @ (margins - self.centre) ** 2 + 10 * self.right_width**2) / (wrong.sum() + 10))
         if_wrong = np.log(shares / self.width) + self.wrong_shape((margins - self.centre) / self.width, wrong)
-        self.gain = np.logaddexp(if_wrong, if_right).sum() - self.alone
         self.wrong = (expit(if_wrong - if_right) * (margins > self.centres)).clip(1e-12, 1 - 1e-12)
+        return if_wrong, if_right
 
 
 def _by_humps(margins: Array, labels: Array) -> Array | None:

@@ -46,6 +46,17 @@ def _row_sums(bucket: Tensor) -> Tensor:
     return torch.cat(guarded_sums(x, torch.empty_like(x), torch.empty_like(x), [1]), 1)
 
 
+def _of_values(values: NDArray[Any], sizes: list[int], factor: float) -> Iterator[Stats]:
+    "The statistics of tensors of `sizes`, from all their values in turn."
+    starts, is_finite = np.cumsum(sizes) - sizes, np.isfinite(values)
+    known, counts = np.where(is_finite, values, np.nan), np.add.reduceat(is_finite, starts, dtype=int)
+    mean = np.add.reduceat(np.where(is_finite, values, 0), starts, dtype=float) / counts.clip(1)
+    deviation = np.sqrt(np.add.reduceat(np.where(is_finite, values - mean.repeat(sizes), 0) ** 2, starts))
+    table = np.stack([np.fmin.reduceat(known, starts), np.fmax.reduceat(known, starts), mean, deviation], 1)
+    for size, count, row in zip(sizes, counts.tolist(), (table * factor).tolist()):
+        yield Stats.of(count, size - count, *row)
+
+
 def _merged(rows: NDArray[Any], sizes: list[int], factor: float) -> Iterator[Stats]:
     "The statistics of tensors of `sizes`, from the sums of their rows."
     lengths = -(-np.array(sizes) // _WIDTH)
@@ -66,6 +77,7 @@ class Together:
 
     def __init__(self, named: Mapping[str, Tensor], charted: Collection[str]) -> None:
         self.names, self.pools, flats = list(named), dict[str, Pool](), dict[str, Tensor]()
+        small = dict[str, Tensor]()  # which are their own samples
         with unobserved():
             first = next(iter(named.values()), torch.empty(0))
             joins = first.is_floating_point() and first.element_size() <= 4 and not is_on_host(first)
@@ -73,12 +85,19 @@ class Together:
             for name, x in named.items():
                 if (x.dtype, x.device, x.layout) == kind and x.numel():
                     flats[name] = in_memory_order(x)
+                elif (
+                    (x.dtype, x.layout) == (torch.float32, torch.strided) and 0 < x.numel() <= SAMPLE and is_on_host(x)
+                ):
+                    small[name] = x
                 else:
                     self.pools[name] = Pool(hist=name in charted).add(x)
             self.sizes = {name: flat.numel() for name, flat in flats.items()}
             samples = {name: strided(flat, SAMPLE) for name, flat in flats.items() if name in charted}
             self.drawn = {name: sample.numel() for name, sample in samples.items()}
             self.parts = [part for pool in self.pools.values() for part in pool.parts()]
+            self.small, self.charted = {name: x.numel() for name, x in small.items()}, charted
+            if small:
+                self.parts.append(compat.joined(list(small.values())).clone())  # a lone tensor is not copied
             if flats:
                 self.parts.append(torch.cat([_row_sums(bucket) for bucket in _buckets(list(flats.values()))]))
             if samples:
@@ -87,6 +106,13 @@ class Together:
     def stats(self, arrays: Iterator[NDArray[Any]], factor: float = 1.0) -> dict[str, Stats]:
         "Finish from `parts`, which come next in `arrays`, as if the values had been multiplied by `factor`."
         found = {name: summarise(pool, arrays, factor) for name, pool in self.pools.items()}
+        if self.small:
+            values, sizes = next(arrays), list(self.small.values())
+            each = zip(self.small, _of_values(values, sizes, factor), np.split(values, np.cumsum(sizes)))
+            for name, stats, sample in each:
+                found[name] = stats
+                if name in self.charted:
+                    stats.counts = histogram([(sample, 1)], stats, factor, clean=not stats.nonfinite)
         if self.sizes:
             found.update(zip(self.sizes, _merged(next(arrays), list(self.sizes.values()), factor)))
         samples, start = next(arrays) if self.drawn else np.empty(0), 0

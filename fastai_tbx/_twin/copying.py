@@ -64,8 +64,10 @@ def _has_own_state(value: Any) -> bool:
     "Whether the copy needs its own `value`. Something callable may be a wrapper around the original's methods."
     of_data = isinstance(value, data.Dataset | data.Sampler | data.DataLoader | DataLoader | FilteredBase)
     known = of_data or isinstance(value, Hook | Hooks | L | SimpleNamespace | argparse.Namespace)
-    holds_a_hook = any(isinstance(part, RemovableHandle | _Handle) for part in getattr(value, "__dict__", {}).values())
-    closes_a_resource = hasattr(type(value), "__del__") and not (holds_a_hook or isinstance(value, Hooks | nn.Module))
+    parts = getattr(value, "__dict__", {}).values()
+    closes_a_resource = hasattr(type(value), "__del__") and not (
+        isinstance(value, Hooks | nn.Module) or any(isinstance(part, RemovableHandle | _Handle) for part in parts)
+    )
     return (
         (known or callable(value) or is_users(type(value).__module__))
         and hasattr(value, "__dict__")

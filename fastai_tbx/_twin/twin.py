@@ -45,8 +45,12 @@ from .own_loaders import own_loaders
 _FIXED = {key for key, value in vars(nn.Module()).items() if type(value) not in (list, dict)}
 
 
-def _is_custom(kind: type) -> bool:
-    return issubclass(kind, nn.Module) and not kind.__module__.startswith("torch.")
+def _is_custom(kind: Any) -> bool:
+    "fastai's `Embedding` and `LinBnDrop`, for example, run torch's own forward."
+    if not issubclass(kind, nn.Module):
+        return False
+    maker = kind.forward if kind.__module__.startswith("fastai.") else kind
+    return not maker.__module__.startswith("torch.")
 
 
 _may_carry: Callable[[type], bool] = lru_cache(1024)(_is_custom)  # asked for each module on each step

@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
@@ -103,8 +104,8 @@ class Record:
 
     def curves(self, prefix: str, points: int = 1) -> dict[str, Curve]:
         "The scalars under `prefix` with at least `points` points, by the rest of their tags. There may be none."
-        has_own = any(tag.startswith(tags.FOR_CHECKS + prefix) for tag in self.scalars)
-        prefix = tags.FOR_CHECKS + prefix if has_own else prefix
+        own = tags.FOR_CHECKS + prefix
+        prefix = own if any(map(str.startswith, self.scalars, repeat(own))) else prefix
         found = {tag.removeprefix(prefix): self._visible(tag) for tag in self.scalars if tag.startswith(prefix)}
         return {name: curve for name, curve in found.items() if len(curve.steps) >= points}
 

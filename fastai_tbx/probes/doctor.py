@@ -10,6 +10,7 @@ import math
 import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 from fastcore.imports import IN_NOTEBOOK
@@ -112,7 +113,11 @@ class Doctor(Probe):
 
     def after_fit(self) -> None:
         "The verdict is printed once every probe has had its turn, but a callback may ask for it now."
-        self.findings = self._verdict(merged(self._first_fit, self._answers(self._checks)))
+        del self.findings  # which are worked out anew if it does
+
+    @cached_property
+    def findings(self) -> Findings:
+        return self._verdict(merged(self._first_fit, self._answers(self._checks)))
 
     def _answers(self, checks: list[Check], is_final: bool = False) -> dict[str, Answer]:
         "A check may well fail on a fit that has only begun, so its error counts only at the end."

@@ -35,7 +35,7 @@ def _features(x: Tensor) -> Tensor:
     if not is_tokens(x):
         return sample_each(x, _FEATURES).float()
     is_table = x.shape[1] < 8  # whose columns each have their own numbers
-    return token_counts(x.long() * 31 + torch.arange(x.shape[1], device=x.device) * 7 * is_table, _FEATURES)
+    return token_counts(torch.add(torch.arange(x.shape[1], device=x.device) * (7 * is_table), x, alpha=31), _FEATURES)
 
 
 def _rows(given: Any, yb: Any) -> dict[str, Tensor] | None:

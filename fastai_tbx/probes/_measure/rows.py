@@ -7,6 +7,7 @@ __all__ = ['is_tokens', 'token_counts', 'Rows', 'has_rows', 'Sketches', 'identit
 
 # %% ../../../nbs/probes/measure/rows.ipynb #d0b5b5c6
 from collections import defaultdict
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ def is_tokens(x: Tensor) -> bool:
 
 def token_counts(tokens: Tensor, buckets: int, counted: Tensor | None = None) -> Tensor:
     "For each row, how many of its tokens fall into each bucket."
-    counted = torch.ones_like(tokens).float() if counted is None else counted
-    return counted.new_zeros(len(tokens), buckets).scatter_add_(1, tokens.long() % buckets, counted)
+    counted = torch.ones_like(tokens, dtype=torch.float32) if counted is None else counted
+    return counted.new_zeros(tokens.size(0), buckets).scatter_add_(1, tokens.long() % buckets, counted)
 
 
 def _bag(tokens: Tensor, pad: int) -> Tensor:
@@ -67,7 +68,7 @@ class Rows:
 def has_rows(x: Tensor, size: int) -> bool:
     "Whether `x` is an ordinary tensor with a row for each of `size` items."
     is_plain = not x.is_nested and x.layout == torch.strided and not x.is_complex()
-    return is_plain and bool(x.ndim and x.numel()) and len(x) == size
+    return is_plain and bool(x.ndim and x.numel()) and x.size(0) == size
 
 
 class Sketches(Rows):
@@ -124,5 +125,6 @@ def hashes(sketches: Sketches) -> list[int]:
 
 def codes(rows: NDArray[Any]) -> NDArray[Any]:
     "A number for each row, which equal rows share."
-    seen: dict[bytes, int] = {}
-    return np.array([seen.setdefault(row, len(seen)) for row in _as_bytes(rows)])
+    each = _as_bytes(rows)
+    numbers = dict(zip(dict.fromkeys(each), count()))
+    return np.array(list(map(numbers.__getitem__, each)))

@@ -7,7 +7,7 @@ __all__ = ['TableMeasures']
 
 # %% ../../../nbs/probes/measure/table.ipynb #651a3acd
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ..._events.outcomes import Column
-from ..._observe import budget
+from ..._observe import budget, compat
 from ..._observe.tensors import map_tensors, nbytes, plain, tensors
 from ..._reading.classes import metric_name
 from ..._reading.heads import CLASSES, LABELS, VALUES, Head, Scores
@@ -141,7 +141,8 @@ class TableMeasures(Probe):
                 kept = _Predictions(batches, head)
                 for index, metric in enumerate(metrics):
                     if can_try(metric, whole_rows=True):
-                        with suppress(*_DECLINES):
+                        # fastai's own cast to `TensorBase`, which is most of their time, and changes no value.
+                        with suppress(*_DECLINES), nullcontext() if is_own(metric) else compat.no_torch_function():
                             columns[index] = _column(twin.learn, twin.copier.instance(metric), kept, self._like)
         self.log({Column.tag(str(index)): column for index, column in enumerate(columns)})
 

@@ -69,8 +69,9 @@ def contradicted(inputs: NDArray[Any], classes: NDArray[Any]) -> float:
 # %% ../../../nbs/probes/measure/training.ipynb #b7c03c5a
 def _left_by_groups(values: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
     "The share of the variance of each column of `values` that is left within `groups`."
-    frame = pd.DataFrame(values)
-    left: NDArray[Any] = ((frame - frame.groupby(groups).transform("mean")).var() / frame.var()).fillna(1).to_numpy()
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    sums = np.add.reduceat(values[np.argsort(group)], sizes.cumsum() - sizes)
+    left: NDArray[Any] = np.nan_to_num((values - (sums / sizes[:, None])[group]).var(0) / values.var(0), nan=1)
     return left
 
 
@@ -83,7 +84,7 @@ def giveaway(
         return Giveaway()
     columns = columns[:, varied].astype(float)
     if is_class:
-        left = _left_by_groups(columns, target).copy()
+        left = _left_by_groups(columns, target)
         # A column of a few values, each of which belongs to one class, such as the reason why a customer left.
         for index, column in enumerate(columns.T):
             if (levels := len(np.unique(column))) <= min(4 * len(classes), len(target) / 16):
