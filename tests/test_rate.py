@@ -11,6 +11,7 @@ from fastai.callback.training import GradientClip
 from helpers import CpuAmp, board, fingerprint, judged, kinds, net, tensor_learner, vectors
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.neighbors import KNeighborsRegressor
 from study import load
 from torch import nn
 
@@ -111,6 +112,14 @@ def test_the_promise_of_a_large_tensor_is_estimated_within_a_few_percent():
 
 
 # ---- the simple model
+
+
+def test_the_vote_is_that_of_the_five_nearest_other_items():
+    rng = np.random.default_rng(0)
+    x, y, other = rng.normal(size=(300, 4)), rng.normal(size=(300, 2)), rng.normal(size=(150, 4))
+    peer = KNeighborsRegressor(5).fit(x, y)
+    assert simple._neighbours(x, y, other) == pytest.approx(peer.predict(other))
+    assert simple._neighbours(x, y, None) == pytest.approx(y[peer.kneighbors()[1]].mean(1))
 
 
 @given(st.integers(0, 999))

@@ -26,6 +26,7 @@ from torch.nn import functional as F
 from zoo import DL_KW
 
 from fastai_tbx._pictures import arrays, canvas, vision
+from fastai_tbx._reading.heads import CLASSES, Gathered, Head
 from fastai_tbx.all import ClassificationCharts, Probe
 
 pytestmark = pytest.mark.quick
@@ -198,3 +199,17 @@ def test_an_image_keeps_its_colours_under_the_usual_normalizations(stats, seed):
     mean, std = np.reshape(stats, (2, -1, 1, 1))
     shown = np.array(arrays.panel(torch.tensor((pixels / 255 - mean) / std).float()))[::14, ::14]
     assert np.array_equal(shown.transpose(2, 0, 1), pixels)
+
+
+@given(st.lists(st.sampled_from([(1, 3), (64, 3), (64, 50), (200, 50), (2, 4, 3)]), max_size=8))
+def test_gathered_scores_arrive_whole_and_in_order_whatever_happens_to_their_batches(shapes):
+    arrived, given = [], []
+    gathered = Gathered(lambda scores: arrived.append(scores.losses().flatten()))
+    for seed, shape in enumerate(shapes):
+        output = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        scores = Head("", "0", CLASSES).pair(output, output.argmin(-1))
+        given.append(scores.losses().flatten())
+        gathered.add(scores)
+        output.zero_()
+    gathered.flush()
+    assert torch.cat([torch.empty(0), *arrived]).allclose(torch.cat([torch.empty(0), *given]))

@@ -9,6 +9,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from fastai_tbx._stats.pool import BINS, Pool, fetch
 from fastai_tbx._stats.sampling import sample
+from fastai_tbx._stats.together import Together
+from fastai_tbx._stats.transfer import to_host
 
 pytestmark = pytest.mark.quick
 
@@ -80,6 +82,24 @@ def test_a_large_padded_tensor_in_pieces():
     stats = measure(tensor, unit_dim=2, padded=padded)
     check(stats, tensor[~padded[..., 0]], rel=1e-4)
     assert stats.dead == 0.25
+
+
+@given(arrays(np.float32, (3, 4, 2), elements=st.floats(width=32)), arrays(bool, (3, 4, 1)))
+def test_padding_counts_for_nothing(values, padded):
+    check(measure(torch.tensor(values), unit_dim=2, padded=torch.tensor(padded)), values[~padded[..., 0]])
+
+
+@given(st.lists(VALUES, min_size=1, max_size=4))
+def test_tensors_reduced_together_have_the_statistics_that_each_has_alone(parts):
+    named = {str(index): torch.tensor(part) for index, part in enumerate(parts)}
+    together = Together(named, named)
+    for name, found in together.stats(iter(to_host(together.parts))).items():
+        alone = measure(named[name])
+        assert (found.count, found.nonfinite) == (alone.count, alone.nonfinite)
+        if alone.count:
+            scale = max(-alone.min, alone.max)
+            assert (found.min, found.max, found.counts.tolist()) == (alone.min, alone.max, alone.counts.tolist())
+            assert (found.mean, found.std) == pytest.approx((alone.mean, alone.std), abs=1e-5 * scale + 1e-44)
 
 
 def test_counts_stay_exact_past_float32s_whole_numbers():

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 from tensorboard.plugins.pr_curve import metadata as pr_metadata
 from tensorboard.util.tensor_util import make_tensor_proto
@@ -49,10 +49,11 @@ def picture(tag: str, image: Image) -> Summary.Value:
 # %% ../../nbs/events/summaries.ipynb #a8cae1a5
 def histogram(tag: str, edges: NDArray[Any], counts: NDArray[Any], total: float, squares: float) -> Summary.Value:
     "`edges` is one longer than `counts`; `total` and `squares` are the sums of the values and of their squares."
-    proto = HistogramProto(min=edges[0], max=edges[-1], num=round(counts.sum()), sum=total, sum_squares=squares)
-    proto.bucket_limit.extend(edges[1:].tolist())
-    proto.bucket.extend(counts.tolist())
-    return Summary.Value(tag=tag, histo=proto)
+    (low, *limits), bucket = edges.tolist(), counts.tolist()
+    sums = {"num": round(sum(bucket)), "sum": total, "sum_squares": squares}
+    return Summary.Value(
+        tag=tag, histo={"min": low, "max": limits[-1], "bucket_limit": limits, "bucket": bucket} | sums
+    )
 
 # %% ../../nbs/events/summaries.ipynb #6d342e06
 def full_histogram(tag: str, finite: NDArray[Any], zeros: int, bins: Any, max_bins: int | None) -> Summary.Value:

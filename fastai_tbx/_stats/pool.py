@@ -117,7 +117,11 @@ class Pool:
 
     def _reduce_in_pieces(self, x: Tensor, unit_dim: int | None, padded: Tensor | None) -> None:
         dtype, on_host = torch.float64 if x.dtype == torch.float64 else torch.float32, reductions.is_on_host(x)
-        for piece in reductions.pieces(x, _CACHED if x.is_cpu else reductions.CAREFUL_PIECE, unit_dim, padded):
+        limit = _CACHED if x.is_cpu else reductions.CAREFUL_PIECE
+        pieces = reductions.pieces(x, limit, unit_dim, padded)
+        if on_host and padded is not None and unit_dim == x.ndim - 1 and not padded.stride(-1) and x.is_contiguous():
+            pieces, unit_dim = reductions.real_rows(x, limit, padded), 1
+        for piece in pieces:
             job = piece.to(dtype), unit_dim, self.near_zero, self.limits
             self.reduced.append((on_host and reductions.on_the_host(*job)) or reductions.carefully(*job))
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NEAR_ZERO', 'SILENT', 'HOST', 'Limits', 'CAREFUL_PIECE', 'is_on_host', 'Moments', 'Reduced', 'centred', 'pieces',
-           'on_the_host', 'quickly', 'guarded_sums', 'carefully']
+           'real_rows', 'on_the_host', 'quickly', 'guarded_sums', 'carefully']
 
 # %% ../../nbs/stats/reductions.ipynb #67e4fa27
 import math
@@ -64,6 +64,12 @@ def pieces(x: Tensor, limit: int, whole_dim: int | None, padded: Tensor | None =
     cut = math.ceil(x.numel() / limit), max(dims, key=x.stride)
     for piece, mask in zip(x.chunk(*cut), repeat(None) if padded is None else padded.chunk(*cut)):
         yield from pieces(piece, limit, whole_dim, mask)
+
+
+def real_rows(x: Tensor, limit: int, padded: Tensor) -> Iterator[Tensor]:
+    "On the host, the rows of units that are not `padded` can be selected, and need no care for a NaN."
+    rows, real = x.view(-1, x.shape[-1]), padded[..., 0].logical_not().flatten().nonzero()[:, 0]
+    return (rows.index_select(0, some) for some in real.split(max(limit // x.shape[-1], 1)) if len(some))
 
 # %% ../../nbs/stats/reductions.ipynb #4027a61c
 def on_the_host(x: Tensor, unit_dim: int | None, near_zero: bool, limits: Limits) -> Reduced | None:

@@ -108,6 +108,8 @@ class MarginTable(Table):
         self.count[fresh], self.early[fresh] = 0, math.nan
         is_finite = np.isfinite(measured[:, SCORE])
         indices, values = indices[is_finite], measured[is_finite][:, [SCORE, DECOY]]
+        if np.bincount(indices).max(initial=0) < 2:
+            return self._add_once(indices, values)
         turns = pd.Series(indices).groupby(indices).cumcount().to_numpy()  # an item may come several times in a pass
         for turn in np.split(np.argsort(turns, kind="stable"), np.bincount(turns).cumsum()[:-1]):
             self._add_once(indices[turn], values[turn])

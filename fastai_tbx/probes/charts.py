@@ -17,14 +17,13 @@ from .._observe import budget
 from .._observe.loaders import own_rows
 from .._observe.tensors import unobserved
 from .._reading.classes import class_names
-from .._reading.heads import LABELS, VALUES, Scores
+from .._reading.heads import LABELS, VALUES, Gathered, Scores
 from ..probe import Probe
 
 # %% ../../nbs/probes/charts.ipynb #14b641d4
 _SHOWN, _MAX_CLASSES, _THRESHOLDS = 25, 1000, 127
 _POSITIONS = 2**14  # of each item, for the PR curves
 _PIECE = budget.SCRATCH // 32  # values; each needs its probability, its bucket and its weight
-_WAITING = 2**13  # values
 _OUTCOMES = ["true positive", "false negative", "false positive", "true negative"]
 
 
@@ -33,22 +32,9 @@ class _Counts:
         self.classes, self.multi, device = scores.output.shape[-1], scores.head.task == LABELS, scores.output.device
         self.matrix = torch.zeros(self.classes, 4 if self.multi else self.classes, dtype=torch.long, device=device)
         self.curves = torch.zeros(self.classes, 2, _THRESHOLDS, dtype=torch.long, device=device)
-        self.waiting: list[Scores] = []  # small batches, which are quicker to count together
+        self.arriving = Gathered(self._add)
 
-    def add(self, scores: Scores) -> None:
-        if scores.output.ndim > 2 or scores.output.numel() > _WAITING:
-            return self._count(scores)
-        self.waiting.append(Scores(scores.head, scores.output.clone(), scores.target.clone()))
-        if len(self.waiting) * scores.output.numel() > _WAITING:
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        waiting, self.waiting = self.waiting, []
-        if waiting:
-            outputs, targets = zip(*((scores.output, scores.target) for scores in waiting))
-            self._count(Scores(waiting[0].head, torch.cat(outputs), torch.cat(targets)))
-
-    def _count(self, scores: Scores) -> None:
+    def _add(self, scores: Scores) -> None:
         for piece in scores.pieces(_PIECE):
             self._add_to_matrix(piece)
         for piece in scores.pieces(max(_PIECE, scores.output[0].numel())):
@@ -97,8 +83,7 @@ class ClassificationCharts(Probe):
         self._seen, self._charting = 0, True
 
     def _on_host(self, counts: _Counts) -> tuple[NDArray[Any], NDArray[Any]]:
-        with unobserved():
-            counts.catch_up()
+        counts.arriving.flush()
         return counts.matrix.numpy(force=True), counts.curves.numpy(force=True)
 
     def after_loss(self) -> None:
@@ -111,7 +96,7 @@ class ClassificationCharts(Probe):
         self._counts, self._seen = self._counts or _Counts(scores), self._seen + rows
         if rows > 0:
             with unobserved():
-                self._counts.add(scores[:rows])
+                self._counts.arriving.add(scores if rows == len(scores.output) else scores[:rows])
         if fit.mail.rank and learn.iter == learn.n_iter - 1:
             fit.mail.post(f"charts/{fit.epoch}", self._on_host(self._counts))
 

@@ -8,6 +8,7 @@ __all__ = ['DataMeasures']
 # %% ../../../nbs/probes/measure/data.ipynb #6e1e965b
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from ..._observe import budget
 from ..._observe.model import is_gan
 from ..._observe.tensors import batch_size, plain, tensors, unobserved
 from ..._reading.classes import class_names
-from ..._reading.heads import CLASSES, LABELS, VALUES, Head, Scores, pick
+from ..._reading.heads import CLASSES, LABELS, VALUES, Gathered, Head, Scores, pick
 from ..._reading.reading import Replaced
 from ..._reading.rows import listed_items
 from ..._stats.sampling import sample_each
@@ -47,11 +48,13 @@ def _predictions(scores: Scores) -> dict[str, Tensor]:
         guess = scores.probabilities()[..., 1]
     else:
         guess = scores.probabilities() if task == LABELS else scores.predictions().float().clone()
-    target, in_unit = (
-        scores.target.float().where(scores.counted(), math.nan),
-        (scores.output >= 0) & (scores.output <= 1),
-    )
-    return {"guess": guess, "target": target, "loss": scores.losses(), "in_unit": in_unit.flatten(1).all(1)}
+    target, values = scores.target.float().where(scores.counted(), math.nan), scores.output.flatten(1)
+    in_unit = (values.amin(1) >= 0) & (values.amax(1) <= 1)
+    return {"guess": guess, "target": target, "loss": scores.losses(), "in_unit": in_unit}
+
+
+def _add_predictions(rows: Rows, scores: Scores) -> None:
+    rows.add_if_alike(len(scores.output), _predictions(scores))
 
 
 def _targets(yb: Any, head: Head | None) -> Tensor | None:
@@ -114,6 +117,7 @@ class DataMeasures(Probe):
 
     def before_epoch(self) -> None:
         self._scores = {True: Rows(), False: Rows()}  # by `training`
+        self._arriving = {side: Gathered(partial(_add_predictions, rows)) for side, rows in self._scores.items()}
 
     @property
     def _head(self) -> Head | None:
@@ -177,7 +181,7 @@ class DataMeasures(Probe):
                         first.target_shape = tuple(scores.target.shape[1:])
                     self._classes = self._classes or self._class_names(scores)
                     if wanted:
-                        self._scores[fit.training].add_if_alike(len(scores.output), _predictions(scores))
+                        self._arriving[fit.training].add(scores)
         if fit.training and not fit.reading.heads and fit.has_loss and self.sampled and not is_gan(learn):
             self._log_spread()
         if first is None:
@@ -217,6 +221,7 @@ class DataMeasures(Probe):
             self._check_training(self._first, complete=self.learn.iter == self.learn.n_iter - 1)
 
     def _skill(self, training: bool) -> Skill | None:
+        self._arriving[training].flush()
         arrays, head = self._scores[training].arrays(), self._head
         if not (head and len(arrays) == 4):
             return None

@@ -164,9 +164,10 @@ class FirstEpoch:
         # A token's number is no amount, and the mean of a bag of them says nothing that a user could act on.
         for path in (path for path in alike if not path.endswith("/bag") and f"{path}/bag" not in train):
             names = self._names(path, train[path].shape[1])
-            splits.compare_columns(fact, names, train[path], valid[path])
+            columns = [np.asfortranarray(rows[path]) for rows in (train, valid)]  # in which they are quick to reduce
+            splits.compare_columns(fact, names, *columns)
             if len(ours.shapes[path]) < 3:  # a picture has no column for the date
-                splits.find_order(fact, names, train[path], valid[path])
+                splits.find_order(fact, names, *columns)
         fact.compared = bool(fact.where or alike)
         if self.head and self.complete and whole:
             if self.head.task == CLASSES:

@@ -9,9 +9,7 @@ __all__ = ['Split', 'baseline', 'tells']
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ..._events.outcomes import Baseline
 from ..._reading.heads import CLASSES, VALUES, Head
@@ -19,7 +17,7 @@ from ..._reading.heads import CLASSES, VALUES, Head
 # %% ../../../nbs/probes/measure/simple.ipynb #3d78d62d
 _FEWEST = 64  # rows of each split
 _PENALTIES, _NEIGHBOURS = (0.001, 0.03, 1), 5
-_AT_ONCE = 64  # rows, whose distances then stay in the cache
+_AT_ONCE = 128  # rows, whose distances then stay in the cache
 _MOST_LEVELS = 32  # of whole numbers that are taken for classes
 
 Split = dict[str, NDArray[Any]]
@@ -28,11 +26,13 @@ Split = dict[str, NDArray[Any]]
 def _linear(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDArray[Any]:
     "Ridge regression's predictions for `other`; or for each row of `x`, as if that had been left out."
     centre, mean = x.mean(0), y.mean(0)
-    spectrum, axes = np.linalg.eigh((x - centre).T @ (x - centre))
-    turned, fits = (x - centre) @ axes, []
+    x = x - centre
+    spectrum, axes = np.linalg.eigh(x.T @ x)
+    turned, fits = x @ axes, []
+    products, squares = turned.T @ (y - mean), turned**2
     for penalty in _PENALTIES:
-        scaled = turned / (spectrum + penalty * len(x))
-        weights, leverage = scaled.T @ (y - mean), (scaled * turned).sum(1, keepdims=True) + 1 / len(x)
+        scale = 1 / (spectrum[:, None] + penalty * len(x))
+        weights, leverage = scale * products, squares @ scale + 1 / len(x)
         fits.append(((y - mean - turned @ weights) / (1 - leverage), weights))
     errors, weights = min(fits, key=lambda fit: (fit[0] ** 2).sum())
     guess: NDArray[Any] = y - errors if other is None else mean + (other - centre) @ axes @ weights
@@ -40,14 +40,18 @@ def _linear(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDA
 
 
 def _neighbours(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDArray[Any]:
-    asked, nearest = torch.from_numpy(x if other is None else other).float(), list[Tensor]()
-    known, squares = torch.from_numpy(x).float().T, torch.from_numpy((x**2).sum(1)).float()
+    asked, known = (x if other is None else other).astype(np.float32), -2 * x.T.astype(np.float32)
+    squares = (x**2).sum(1).astype(np.float32)
+    nearest = np.empty((_NEIGHBOURS, len(asked)), int)
     for start in range(0, len(asked), _AT_ONCE):
-        distances = torch.addmm(squares, asked[start : start + _AT_ONCE], known, alpha=-2)
+        distances = asked[start : start + _AT_ONCE] @ known
+        distances += squares
+        rows = np.arange(len(distances))
         if other is None:
-            distances.diagonal(start).fill_(np.inf)
-        nearest.append(distances.topk(_NEIGHBOURS, largest=False, sorted=False).indices)
-    guess: NDArray[Any] = y[torch.cat(nearest).numpy()].mean(1)
+            distances[rows, start + rows] = np.inf
+        for found in nearest[:, start : start + _AT_ONCE]:  # for so few, this is quicker than a partition
+            distances[rows, distances.argmin(1, out=found)] = np.inf
+    guess: NDArray[Any] = y[nearest].mean(0)
     return guess
 
 

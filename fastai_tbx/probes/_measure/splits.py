@@ -29,7 +29,8 @@ def _bits(rows: NDArray[Any]) -> float:
 
 def _nearest(train: NDArray[Any], valid: NDArray[Any], floor: float) -> NDArray[Any]:
     "From some rows of `valid` to their 100 nearest in `train`. No column's unit is under `floor` of the usual one."
-    centre, scale = train.mean(0), train.std(0) + floor * train.std(0).mean() + 1e-30
+    centre, spread = train.mean(0), train.std(0)
+    scale = spread + floor * spread.mean() + 1e-30
     train, valid = (train[:4096] - centre) / scale, (valid[:: math.ceil(len(valid) / 128)] - centre) / scale
     squares = (valid**2).sum(1)[:, None] + (train**2).sum(1) - 2 * valid @ train.T
     distances: NDArray[Any] = np.sqrt(np.sort(np.partition(squares, min(99, len(train) - 1))[:, :100]).clip(0))
@@ -133,8 +134,9 @@ def compare_scales(fact: Splits, where: str, train: NDArray[Any], valid: NDArray
     def distance(a: list[float], b: list[float]) -> float:
         return abs(math.log((a[1] + 1e-30) / (b[1] + 1e-30))) + abs(a[0] - b[0]) / (a[1] + 1e-30) if a and b else -1
 
-    if distance(moments(train), moments(valid)) > distance(fact.train, fact.valid):
-        fact.where, fact.train, fact.valid = where, moments(train), moments(valid)
+    ours, theirs = moments(train), moments(valid)
+    if distance(ours, theirs) > distance(fact.train, fact.valid):
+        fact.where, fact.train, fact.valid = where, ours, theirs
         fact.widespread = train.shape[1] != valid.shape[1] or _most_columns_differ(train, valid)
 
 

@@ -134,6 +134,11 @@ def _unlabelled(flags: Tensor) -> float:
     return share if share * flags.shape[1] < 2 and not flags[:, 0].any() else 0.0
 
 
+def _spread(values: Tensor) -> float:
+    "The mean of `values.std(0)`, which is many times slower on a CPU."
+    return float(((values - values.mean(0)).square().sum(0) / (len(values) - 1)).sqrt().mean())
+
+
 def wiring(
     learn: Learner, output: Output, ending: Ending, given: tuple[Any, ...], layer: str = "", is_dropout: bool = False
 ) -> Wiring:
@@ -186,7 +191,7 @@ def wiring(
         from_layer=output.from_layer,
         repels=repelled(output, in_window) if head is None else 0.0,
         unread=unread(output, in_window),
-        spread=float(values.std(0).mean()) if len(values) > 1 else 0.0,
+        spread=_spread(values) if len(values) > 1 else 0.0,
         ignored_share=float((some == ignored).float().mean()),
         is_square_of_targets=_is_square_of_targets(output, target),
         floored=_floored(values, ending),
