@@ -43,7 +43,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 from turns import time_fits
 
-from fastai_tbx.all import ActivationStats, ParameterStats, SyncWriter, TensorBoardCallback, read_run
+from fastai_tbx.all import ActivationStats, ParameterStats, SyncWriter, TensorBoardCallback, Timing, read_run
 from fastai_tbx.probes.graph import GraphRecorder
 
 SCRATCH, DEVICE = tempfile.mkdtemp(), "cpu"
@@ -163,8 +163,10 @@ def against(peer, make_peer, make_learner, steps, steps_a_turn, rows):
 
 
 def scalars():
+    few = partial(ours, trace_model=False, log_preds=False)
     rows = {
-        "scalars only, MLP": (partial(ours, trace_model=False, log_preds=False, probes=[]), 1 / 5, 1 / 15),
+        "scalars only, MLP": (partial(few, probes=[]), 1 / 5, 1 / 15),
+        "scalars and `Timing`, MLP": (lambda: few(probes=[Timing()]), 1 / 5, 1 / 15),
         "all defaults, MLP": (ours, 0.33, 0.15),
     }
     against("stock, scalars only", lambda: [stock.TensorBoardCallback(folder(), False, False)], mlp, 5000, 10, rows)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fastai.basics import DataLoaders, Learner, accuracy
+from fastai.basics import CancelBatchException, DataLoaders, Learner, accuracy
 from fastai.callback.training import GradientAccumulation
 from helpers import At, Board, CpuAmp, bare, board, digits, net, vectors
 from torch import nn
@@ -16,7 +16,16 @@ from torch.utils.data import DataLoader
 from zoo import ZOO
 
 from fastai_tbx._events.event_file import EventFile
-from fastai_tbx.all import ActivationStats, ParameterStats, Probe, TensorBoardCallback, Throughput, read_run
+from fastai_tbx._events.outcomes import Baseline
+from fastai_tbx.all import (
+    ActivationStats,
+    NonFiniteWatch,
+    ParameterStats,
+    Probe,
+    TensorBoardCallback,
+    Throughput,
+    read_run,
+)
 from fastai_tbx.probes import throughput
 
 READOUTS = [
@@ -183,3 +192,40 @@ def test_the_batches_on_which_probes_rest_lose_nothing(cbs, run, monkeypatch):
     monkeypatch.setattr("fastai_tbx._loop.fit._OPENING", math.inf)
     long_fit().fit(3, cbs=[board(run / "awake"), *cbs()])
     assert logged(run / "resting") == logged(run / "awake") and sum(rested) > 100
+
+
+def changing(name, values):
+    "Sets an attribute of the `TensorBoardCallback` before some of the batches."
+    return [
+        At("before_batch", step, lambda learn, value=value: setattr(learn.tensor_board, name, value), order=0)
+        for step, value in values.items()
+    ]
+
+
+@pytest.mark.parametrize("name, values", [("every", {142: 1, 150: None}), ("run", {20: False, 24: True})])
+def test_resting_probes_follow_a_change_of_settings_at_once(name, values, run, monkeypatch):
+    long_fit().fit(2, cbs=[board(run / "resting"), *changing(name, values)])
+    monkeypatch.setattr("fastai_tbx._loop.fit._OPENING", math.inf)
+    long_fit().fit(2, cbs=[board(run / "awake"), *changing(name, values)])
+    assert logged(run / "resting") == logged(run / "awake")
+
+
+def test_a_subclass_chooses_its_own_batches_and_events(run):
+    class Tenths(ParameterStats):
+        sampled = property(lambda self: self.this_fit.training and self.step % 10 == 0)
+
+    class Greets(NonFiniteWatch):
+        def before_train(self):
+            self.log({"greeting": 1})
+
+    long_fit().fit(1, cbs=bare(run, tenths := Tenths(), Greets()))
+    assert sorted(set(tenths.to_frame().step)) == list(range(10, 101, 10))
+
+
+def test_no_probe_needs_the_first_batch_of_a_pass(run):
+    def skip(learn):
+        if not learn.iter:
+            raise CancelBatchException
+
+    long_fit().fit(2, cbs=[board(run), At("before_batch", None, skip, order=0)])
+    assert any(tag == Baseline.tag() for _, tag, _ in read_run(run)._facts)

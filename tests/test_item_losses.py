@@ -162,3 +162,13 @@ def test_bad_requests_are_explained():
         ItemLosses().show()
     with pytest.raises(ValueError, match="'test'"):
         ItemLosses().to_frame("test")
+
+
+def test_a_tensor_can_be_the_dataset():
+    x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+    loaders = [
+        torch.utils.data.DataLoader(part, 8, collate_fn=lambda rows: (torch.stack(rows),) * 2) for part in x.split(48)
+    ]
+    learn = Learner(DataLoaders(*loaders, device="cpu"), nn.Linear(4, 4), nn.MSELoss())
+    learn.fit(2, cbs=(losses := ItemLosses(strict=True)))
+    assert sum(len(table.met) for table in losses._ranking.tables.values()) == 64

@@ -25,7 +25,8 @@ from fastai_tbx._verdict.record import Curve, Record
 from fastai_tbx.all import diagnose, read_run
 from fastai_tbx.checks.rate_too_high import RateTooHigh
 from fastai_tbx.diagnosis import _records
-from fastai_tbx.probes._measure import simple, splits
+from fastai_tbx.probes._measure import simple, splits, wiring
+from fastai_tbx.probes._measure.rows import Rows
 
 load("mistakes")
 
@@ -112,6 +113,26 @@ def test_the_promise_of_a_large_tensor_is_estimated_within_a_few_percent():
 
 
 # ---- the simple model
+
+
+def test_all_the_rows_that_are_just_as_near_have_a_vote():
+    rng = np.random.default_rng(0)
+    kinds, y = rng.integers(0, 3, 300), rng.normal(size=(300, 1))
+    means = [y[kinds == kind].mean() for kind in range(3)]
+    assert simple._neighbours(np.eye(3)[kinds] * 1.7, y, np.eye(3) * 1.7)[:, 0] == pytest.approx(means)
+
+
+def test_a_batch_that_lacks_a_column_is_left_out():
+    rows, column = Rows(), torch.zeros(4, 1)
+    rows.add_if_alike(4, {"x": column, "copied": column})
+    rows.add_if_alike(4, {"x": column})  # as a language model's last batch, if it has one token to a row
+    assert rows.count == 4 and set(rows.arrays()) == {"x", "copied"}
+
+
+def test_outputs_that_are_all_equal_have_no_spread():
+    values = torch.randn(1, 5, generator=torch.Generator().manual_seed(0)).repeat(37, 1)
+    assert wiring._spread(values) == 0
+    assert wiring._spread(values := values * torch.arange(37)[:, None]) == pytest.approx(float(values.std(0).mean()))
 
 
 def test_the_vote_is_that_of_the_five_nearest_other_items():

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -75,6 +76,26 @@ class Evaluates(Callback):
 class Peeks(Probe):
     def after_batch(self):
         slow()
+
+
+class Watches(Probe):
+    @contextmanager
+    def watch(self):
+        yield slow()
+        slow()
+
+
+class Fetches(Probe):
+    def after_batch(self):
+        self.fetch([self.learn.loss], slow)
+
+
+class Adds(Probe):
+    def recorder_columns(self, learn):
+        return ["fid"]
+
+    def recorder_values(self):
+        return slow([0.0])
 
 
 class Blur(Transform):
@@ -160,6 +181,9 @@ PLANTED = {
     "epoch callback": (lambda: digits(cbs=Uploads()), "callback", "Uploads", (0, 0, 2), "slow_part"),
     "inference in a callback": (lambda: digits(cbs=Evaluates()), "callback", "Evaluates", (0, 0, 4), "slow_part"),
     "probe": (lambda: digits(cbs=Peeks()), "callback", "Peeks", (8, 4, 12), "slow_part"),
+    "watch": (lambda: digits(cbs=Watches()), "callback", "Watches", (16, 8, 24), "slow_part"),
+    "fetch": (lambda: digits(cbs=Fetches()), "callback", "Fetches", (8, 4, 12), "slow_part"),
+    "column": (lambda: digits(cbs=Adds()), "callback", "Adds", (0, 2, 2), "slow_part"),
     "function callback": (lambda: digits(cbs=Callback(after_batch=slow)), "callback", "slow", (8, 4, 12), "slow_part"),
     "hook": (with_hooks, "callback", "Hooks", (8, 4, 12), "slow_part"),
     "subclass": (lambda: of_class(Averaging), "loop", "fastai", (8, 4, 14), None),
@@ -286,6 +310,25 @@ def test_callbacks_get_the_same_events_in_the_same_order():
         return seen, fingerprint(learn)
 
     assert events() == events(Timing(strict=True))
+
+
+@pytest.mark.parametrize("way", ["instance", "class", "delegate"])
+def test_a_callback_that_gains_a_method_in_a_pass_is_called_at_once(way):
+    class Late(Callback):
+        _default, inner = "inner" if way == "delegate" else "learn", None
+
+    def teach(learn):
+        if way == "delegate":
+            late.inner = SimpleNamespace(before_step=note)
+        else:
+            (late if way == "instance" else Late).before_step = note
+
+    def note(*_):
+        steps.append(learn.train_iter)
+
+    learn, late, steps = digits(), Late(), []
+    learn.fit(1, cbs=[late, At("after_batch", 2, teach), Timing(strict=True)])
+    assert steps == [2, 3]
 
 
 def test_a_learner_that_hands_out_events_in_its_own_way_keeps_doing_so():

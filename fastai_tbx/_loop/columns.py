@@ -35,7 +35,7 @@ def add_values(fit: Fit, carrier: Any) -> None:
             values = mail.wait(topic, 0) if 0 in mail.others_with(name) else values
         else:
             try:
-                values = fit.call(probe, probe.recorder_values) or values
+                values = fit.call(probe, fit.stopwatch.charged(probe, probe.recorder_values)) or values
             finally:
                 mail.post(topic, values)
         unvalidated = recorder.cancel_valid and recorder.valid_metrics and probe is probes[0]

@@ -26,7 +26,7 @@ from .._events.facts import FitEnd
 from . import ending, ranks
 from .progress import Part, Progress
 from .ranks import Mail
-from .stopwatch import LOOP, Idle, Stopwatch
+from .stopwatch import LOOP, Idle, Stopwatch, is_built_in
 from .._observe import compat, loaders
 from .._observe.clock import OURS
 from .._observe.model import has_sharded_weights, is_distributed, is_watchable
@@ -200,7 +200,7 @@ class Fit:
         if arrays is not None:
             remaining = iter(arrays)
             for probe, tensors, then in fetches:
-                self.call(probe, then, *islice(remaining, len(tensors)))
+                self.call(probe, self.stopwatch.charged_to(probe, then), *islice(remaining, len(tensors)))
 
     def _write(self) -> None:
         while self.fetches:  # a probe may ask for more when it has seen the first values
@@ -391,15 +391,24 @@ class Fit:
         stopwatch.switch(LOOP)
 
     def _table_for(self, awake: tuple["Member", ...]) -> _Table:
+        "A subclass of the user's never rests, since it may want other batches than its parent does."
+        resting = [probe for probe in self.probes if probe not in awake and is_built_in(type(probe))]
         self.tables[awake] = {
-            key: [(probe, handler) for probe, handler in handlers if probe in awake or not hasattr(handler, "rare")]
+            key: [
+                (probe, handler) for probe, handler in handlers if not (hasattr(handler, "rare") and probe in resting)
+            ]
             for key, handlers in self.handlers.items()
         }
         return self.tables[awake]
 
+    def wake(self) -> None:
+        "Let no probe rest until each has been asked again."
+        self.table, self.all_wake_at = self.handlers, 0
+
     def _set_alarms(self, awake: tuple["Member", ...] | None) -> None:
         for probe in awake or self.sleepers:
-            self.wake_at[probe] = self.call(probe, self.sleepers[probe]) or math.inf
+            is_paused = not (probe.run and probe._owner.run)  # it may be turned on again at any time
+            self.wake_at[probe] = 0 if is_paused else self.call(probe, self.sleepers[probe]) or math.inf
         if awake is None:
             intervals = {probe.every or probe._owner.every for probe in self.probes}
             self.all_wake_at = min(map(self.progress.next_sampled, intervals), default=0)
@@ -423,12 +432,13 @@ class Fit:
     def _enter(self, probe: "Member", context: Any) -> None:
         if isinstance(context, ModuleWatch):
             context.clock = self.stopwatch.clock
-        context.__enter__()
+        self.stopwatch.charged_to(probe, context.__enter__)()
         self.watches.push(partial(self._exit, probe, context))
         self.entered.append(probe)
 
     def _exit(self, probe: "Member", context: Any, *error: Any) -> None:
-        self._guarded(probe, context.__exit__, *error)  # which cannot swallow an error of the model's
+        leave = self.stopwatch.charged_to(probe, context.__exit__)
+        self._guarded(probe, leave, *error)  # which cannot swallow an error of the model's
 
     def _rehearse(self, first_hook: int) -> None:
         with self.watches, twin_of(self.learn, first_hook=first_hook) as twin:

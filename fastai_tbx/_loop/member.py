@@ -34,7 +34,6 @@ class Member(LoopCallback):
     "A callback that takes part in real fits only."
 
     order = Recorder.order + 1
-    every: int | None = None
     strict = False
     needs_run = False  # whether it is useless without a `TensorBoardCallback`
     all_ranks = False  # whether it runs on every rank of a distributed fit, and not only on the one that writes
@@ -52,6 +51,17 @@ class Member(LoopCallback):
     def __init__(self, every: int | None = None, strict: bool = False) -> None:
         super().__init__()
         self.every, self.strict = None if every is None else positive("every", every), strict
+
+    @property
+    def every(self) -> int | None:
+        "The training batches between two sampled ones. It may be changed during a fit."
+        return vars(self).get("every")
+
+    @every.setter
+    def every(self, batches: int | None) -> None:
+        self.__dict__["every"] = batches
+        if self._fit is not None:
+            self._fit.wake()
 
     @property
     def this_run(self) -> RunState:

@@ -7,8 +7,8 @@ __all__ = ['no_torch_function', 'no_operator_modes', 'no_autocast', 'has_storage
            'sparse_values', 'in_transform', 'Conv', 'Norm', 'BatchNorm', 'Dropout', 'default_store', 'CHILDREN',
            'PARAMETERS', 'BUFFERS', 'COMPILED_CALL', 'COMPILED_CHILD', 'HOOKS', 'WITH_EVENTS', 'CALL_ONE',
            'RECORDERS_METRICS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far', 'result_shape',
-           'version', 'is_enabled', 'OperatorMode', 'start_epoch', 'knows_its_types', 'teach_types', 'epoch_order',
-           'rows_of', 'schedule_ends']
+           'version', 'is_enabled', 'OperatorMode', 'asks_its_learner', 'start_epoch', 'knows_its_types', 'teach_types',
+           'epoch_order', 'rows_of', 'schedule_ends']
 
 # %% ../../nbs/observe/compat.ipynb #b104298a
 import inspect
@@ -103,6 +103,11 @@ CALL_ONE = "_call_one"  # the method of `Learner` that hands one event to each c
 RECORDERS_METRICS = "_train_mets", "_valid_mets"  # the properties of `Recorder` that list what it updates
 BROADCAST = "_broadcast"  # the method of `DistributedDL` that shares an epoch's order
 BATCH_EVENTS = frozenset(core._inner_loop)
+
+
+def asks_its_learner(cb: core.Callback) -> bool:
+    "Whether `cb` looks for what it lacks in the learner, and nowhere else."
+    return type(cb).__getattr__ is core.Callback.__getattr__ and cb._default == "learn"
 
 
 def start_epoch(cb: Any) -> int:

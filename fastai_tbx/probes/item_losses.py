@@ -81,10 +81,11 @@ class ItemLosses(Probe):
         self._split, self._order = SPLITS[not self.learn.training], self.this_fit.order()
         self._measures = Measures(self._reading.heads)
         self._collected: list[tuple[NDArray[Any], NDArray[Any]]] = []
-        dataset, table = getattr(loaders.local(dl), "dataset", None), ranking.tables.get(self._split)
+        dataset: Any = getattr(loaders.local(dl), "dataset", None)
+        table = ranking.tables.get(self._split)
         if not self._order.known or self._split in ranking.left_out:
             self._leave_out(_UNKNOWN if loaders.batches(dl) else "")
-        elif table and (table.dataset is not dataset or len(table.met) != len(dataset or ())):
+        elif table and (table.dataset is not dataset or len(table.met) != len(dataset)):
             del ranking.tables[self._split]
         # Rows of the present suspects are kept as they pass, since the dataset may not be read for a picture.
         leading = ranking.top(2 * _PICTURED) if self.this_run.log_dir else []

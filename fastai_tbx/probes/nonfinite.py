@@ -43,12 +43,13 @@ class NonFiniteWatch(Probe):
         self._moment: Moment | None = None
         self._blame: origin.Blame | None = None
         self._sent: tuple[list[torch.nn.Parameter], Transfer] | None = None  # the norms of their gradients
-        self._waits = self.stop or self.this_fit.mail.size > 1 or device_of(self.learn).type != "cuda"
+        self._device = device_of(self.learn)
+        self._waits = self.stop or self.this_fit.mail.size > 1 or self._device.type != "cuda"
         if self.stop:
             self.this_fit.mail.announce("stop")
 
     def before_train(self) -> None:
-        self._device = device_of(self.learn)
+        self._device = device_of(self.learn)  # a callback may have moved the model
 
     def _stops(self) -> bool:
         "A rank that stopped alone would leave the others waiting for it."

@@ -61,6 +61,8 @@ class ParameterStats(Probe):
         for flat in self._history.values():
             del flat[4 * bisect_right(flat[::4], start) :]
         self._due, self._skipped, self._scale = False, 0, 1.0
+        self._before: Snapshot | None = None
+        self._gradients: Together | None = None
         self._trainable: dict[str, torch.nn.Parameter] = {}
         self._unused: dict[str, torch.nn.Parameter] = {}  # those that have had no gradient yet
         self._amp = find_cb(self.learn, MixedPrecision) if scales_loss(self.learn) else None
@@ -71,8 +73,7 @@ class ParameterStats(Probe):
     @rare
     def before_batch(self) -> None:
         self._due, self._cancelled = self._due or self.sampled, True
-        self._before: Snapshot | None = None
-        self._gradients: Together | None = None
+        self._before = self._gradients = None
 
     @rare
     def after_pred(self) -> None:

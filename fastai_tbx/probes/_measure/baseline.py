@@ -72,13 +72,13 @@ class BaselineMeasures(Probe):
     def before_fit(self) -> None:
         self._rows = {} if is_gan(self.learn) else {True: Rows(), False: Rows()}  # by `training`, in the first epoch
         self._outside: list[Tensor] = []
+        self._stride = 0  # until a batch of the pass has shown its size
         self._changed: set[bool] = set()  # by `training`: a callback has replaced the inputs
         self._inputs, self._outputs = simple.Split(), Rows()  # of validation, if the outputs cannot be scored
 
     def _is_due(self, rows: Rows) -> bool:
         learn = self.learn
-        if not learn.iter:
-            self._stride = max(learn.n_iter * batch_size(learn.xb) // _ROWS, 1)
+        self._stride = self._stride or max(learn.n_iter * batch_size(learn.xb) // _ROWS, 1)
         return learn.iter % self._stride == 0 and rows.count < _POSITIONS * _ROWS
 
     def _add(self, rows: Rows, given: Any, yb: Any) -> None:
@@ -87,7 +87,7 @@ class BaselineMeasures(Probe):
                 rows.add_if_alike(len(batch["x"]), batch)
 
     def _wake_at(self) -> float | None:
-        return self.this_fit.next_multiple(self._stride) if self._rows else None
+        return self.this_fit.next_multiple(self._stride or 1) if self._rows else None
 
     @rare
     def watch(self) -> None:
@@ -104,8 +104,11 @@ class BaselineMeasures(Probe):
             points = [plain(y) for y in given[1] if isinstance(y, TensorPoint) and fit.training]
             self._outside += [(y.abs() > 1.01).any(-1).float().mean() for y in points]
 
+    def before_train(self) -> None:
+        self._stride = 0
+
     def before_validate(self) -> None:
-        self._outputs = Rows()
+        self._stride, self._outputs = 0, Rows()
 
     @rare
     def after_loss(self) -> None:

@@ -55,7 +55,7 @@ class Rows:
 
     def add_if_alike(self, size: int, columns: dict[str, Tensor]) -> None:
         "Leave out a batch of another width than the first, as a language model's last one is."
-        if all(parts[0].shape[1:] == columns[name].shape[1:] for name, parts in self.parts.items() if parts):
+        if all(name in columns and parts[0].shape[1:] == columns[name].shape[1:] for name, parts in self.parts.items()):
             self.add(size, columns)
 
     def arrays(self) -> dict[str, NDArray[Any]]:

@@ -17,6 +17,7 @@ from ..._reading.heads import CLASSES, VALUES, Head
 # %% ../../../nbs/probes/measure/simple.ipynb #3d78d62d
 _FEWEST = 64  # rows of each split
 _PENALTIES, _NEIGHBOURS = (0.001, 0.03, 1), 5
+_ROUNDING = 1e-6  # of a distance in float32
 _AT_ONCE = 128  # rows, whose distances then stay in the cache
 _MOST_LEVELS = 32  # of whole numbers that are taken for classes
 
@@ -42,17 +43,21 @@ def _linear(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDA
 def _neighbours(x: NDArray[Any], y: NDArray[Any], other: NDArray[Any] | None) -> NDArray[Any]:
     asked, known = (x if other is None else other).astype(np.float32), -2 * x.T.astype(np.float32)
     squares = (x**2).sum(1).astype(np.float32)
-    nearest = np.empty((_NEIGHBOURS, len(asked)), int)
+    votes = []
     for start in range(0, len(asked), _AT_ONCE):
         distances = asked[start : start + _AT_ONCE] @ known
         distances += squares
-        rows = np.arange(len(distances))
+        rows, total = np.arange(len(distances)), 0
         if other is None:
             distances[rows, start + rows] = np.inf
-        for found in nearest[:, start : start + _AT_ONCE]:  # for so few, this is quicker than a partition
-            distances[rows, distances.argmin(1, out=found)] = np.inf
-    guess: NDArray[Any] = y[nearest].mean(0)
-    return guess
+        for _ in range(_NEIGHBOURS):  # for so few, this is quicker than a partition
+            nearest = distances.argmin(1)
+            total, farthest, distances[rows, nearest] = total + y[nearest], distances[rows, nearest], np.inf
+        # In a table of categories many rows are just as near, and their order must not decide.
+        tied = distances <= (farthest + _ROUNDING * (1 + abs(farthest)))[:, None]
+        tied = tied[:, some := tied.any(0)]
+        votes.append((total + tied @ y[some]) / (_NEIGHBOURS + tied.sum(1, keepdims=True)))
+    return np.concatenate(votes)
 
 
 _METHODS = {"a linear model": _linear, "a vote of the nearest items": _neighbours}

@@ -136,7 +136,8 @@ def _unlabelled(flags: Tensor) -> float:
 
 def _spread(values: Tensor) -> float:
     "The mean of `values.std(0)`, which is many times slower on a CPU."
-    return float(((values - values.mean(0)).square().sum(0) / (len(values) - 1)).sqrt().mean())
+    apart = values - values[0]  # so that equal rows give exactly 0
+    return float((apart.sub_(apart.mean(0)).square_().sum(0) / (len(values) - 1)).sqrt().mean())
 
 
 def wiring(
