@@ -247,14 +247,18 @@ class Collecting(list):
         return super().__getitem__(index)
 
 
-def test_a_worker_that_collects_the_garbage_of_an_interrupted_fit_survives(run):
+@pytest.mark.parametrize("is_interrupted", [True, False])
+def test_a_worker_that_collects_the_garbage_of_an_earlier_fit_survives(is_interrupted, run):
     rows = Collecting(zip(torch.randn(40, 6), torch.arange(40) % 2))
     dls = DataLoaders.from_dsets(rows, rows, bs=8, num_workers=1, shuffle=False, device=torch.device("cuda"))
     learn = Learner(dls, nn.Linear(6, 2), nn.CrossEntropyLoss())
     gc.disable()
     try:
-        with pytest.raises(KeyboardInterrupt):
-            learn.fit(1, cbs=[At("after_backward", 3, throw(KeyboardInterrupt)), board(run)])
+        if is_interrupted:
+            with pytest.raises(KeyboardInterrupt):
+                learn.fit(1, cbs=[At("after_backward", 3, throw(KeyboardInterrupt)), board(run)])
+        else:
+            learn.fit(1, cbs=board(run))
         learn.remove_cbs([At, TensorBoardCallback]).fit(1)
     finally:
         gc.enable()

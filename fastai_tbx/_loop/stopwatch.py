@@ -165,7 +165,7 @@ class Stopwatch(Idle):
         finally:
             self.dispatcher.leave()
             self._restore_hooks()
-            self.clock = Clock(OURS, self.clock.read())  # a forked worker must find no event in cyclic garbage
+            self.clock = Clock(OURS, self.clock.stop())
 
     def _key(self, cb: Any, name: str) -> Key | None:
         "`None` if fastai would only search `cb`, the learner and the model for a method, and find none."

@@ -51,6 +51,10 @@ class Clock:
         self.switch(self.running[1])
         return dict(self.totals)
 
+    def stop(self) -> Totals:
+        "The last reading."
+        return self.read()
+
 
 def rows_of(totals: Totals) -> list[Row]:
     "The longest first."
@@ -103,3 +107,10 @@ class DeviceClock(Clock):
         for (_, start, row), (_, end, _) in pairwise(self.marks):
             totals[row] += end - start
         return dict(totals)
+
+    def stop(self) -> Totals:
+        "The clock may end in cyclic garbage, and a forked worker that collected an event would die."
+        totals = self.read()
+        self.marks.clear()
+        self.spare.clear()
+        return totals
