@@ -1,6 +1,7 @@
 """The share of a one-minute fit that goes to the checks, and to `ItemLosses`."""
 
 import contextlib
+import functools
 import inspect
 import tempfile
 import time
@@ -37,6 +38,7 @@ def clocked(spent):
     "Add the time of each event of each of `PARTS` to `spent`."
 
     def timed(part, method):
+        @functools.wraps(method)  # which keeps the marks that let a probe rest
         def call(*args):
             start = time.perf_counter()
             result = method(*args)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fastai.basics import Learner, Recorder, TensorImage, TfmdDL, TfmdLists, Transform
+from fastai.basics import Callback, Learner, Recorder, TensorImage, TfmdDL, TfmdLists, Transform
 from fastai.callback import schedule
 from fastai.distributed import DistributedDL
 from fastai.learner import SkipToEpoch
@@ -67,6 +67,16 @@ class OnValidation(Transform):
         return -x
 
 
+class AsksItsModel(Callback):
+    _default = "model"
+
+
+def lookups_are_told_apart():
+    usual, other = Callback(), AsksItsModel()
+    usual.learn, other.model = NORM, NORM
+    return usual.eps == other.eps and compat.asks_its_learner(usual) and not compat.asks_its_learner(other)
+
+
 ONE, NORM = torch.ones(1, 1), nn.BatchNorm1d(1)
 CHECKS = {
     "no_torch_function": lambda: type(under(compat.no_torch_function(), TensorImage(ONE).sum)) is torch.Tensor,
@@ -103,6 +113,7 @@ CHECKS = {
     "RECORDERS_METRICS": lambda: all(isinstance(vars(Recorder)[name], property) for name in compat.RECORDERS_METRICS),
     "BROADCAST": lambda: "rank" in inspect.signature(getattr(DistributedDL, compat.BROADCAST)).parameters,
     "BATCH_EVENTS": lambda: {"after_pred", "after_epoch"} & compat.BATCH_EVENTS == {"after_pred"},
+    "asks_its_learner": lookups_are_told_apart,
     "start_epoch": lambda: compat.start_epoch(SkipToEpoch(3)) == 3,
     "teach_types": lambda: compat.teach_types(dl := TfmdDL([None]), int, 7) or (dl.n_inp, dl.decode(1)) == (7, 1),
     "knows_its_types": lambda: (dl := digits().dls.train).n_inp and compat.knows_its_types(dl),
