@@ -141,6 +141,29 @@ def test_a_twins_activations_are_freed_without_the_collector():
         gc.enable()
 
 
+def test_a_fit_leaves_no_batch_or_matrix_to_the_collector(run):
+    "A batch that waits for it raises the peak of memory, and a forked worker may be the one to collect it."
+
+    def tensors():
+        "Items do not count: every fastai loader is a cycle, and so is our copy of one."
+        return sum(type(value) is torch.Tensor and value.ndim > 1 for value in gc.get_objects())
+
+    def collect(learn):
+        before = tensors()
+        gc.collect()
+        freed.append(before - tensors())
+
+    digits().fit(1, cbs=board(run / "warm-up"))
+    learn, freed = digits(), []
+    gc.collect()
+    gc.disable()
+    try:
+        learn.fit(2, cbs=[board(run / "fit"), At("after_epoch", None, collect)])
+    finally:
+        gc.enable()
+    assert freed == [0, 0]
+
+
 def test_the_first_step_makes_few_passes_over_large_logits(run, as_on_a_device):
     def moved(*cbs):
         tokens = torch.randint(50_000, (4, 97))

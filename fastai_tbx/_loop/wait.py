@@ -10,7 +10,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
@@ -74,8 +74,8 @@ class _Tripwire(int):
     thread = 0
 
     def __bool__(self) -> bool:
-        frame: Any = inspect.currentframe()
-        is_loop = frame.f_back.f_code is DataLoader.__iter__.__code__ and threading.get_ident() == self.thread
+        caller = cast(Any, inspect.currentframe()).f_back  # a frame that held itself would keep the caller's batch
+        is_loop = caller.f_code is DataLoader.__iter__.__code__ and threading.get_ident() == self.thread
         if is_loop and self.tripped:
             self.tripped()
         return self != 0

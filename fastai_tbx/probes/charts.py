@@ -32,9 +32,8 @@ class _Counts:
         self.classes, self.multi, device = scores.output.shape[-1], scores.head.task == LABELS, scores.output.device
         self.matrix = torch.zeros(self.classes, 4 if self.multi else self.classes, dtype=torch.long, device=device)
         self.curves = torch.zeros(self.classes, 2, _THRESHOLDS, dtype=torch.long, device=device)
-        self.arriving = Gathered(self._add)
 
-    def _add(self, scores: Scores) -> None:
+    def add(self, scores: Scores) -> None:
         for piece in scores.pieces(_PIECE):
             self._add_to_matrix(piece)
         for piece in scores.pieces(max(_PIECE, scores.output[0].numel())):
@@ -80,10 +79,13 @@ class ClassificationCharts(Probe):
 
     def before_epoch(self) -> None:
         self._counts: _Counts | None = None
-        self._seen, self._charting = 0, True
+        self._seen, self._charting, self._arriving = 0, True, Gathered(self._count)
+
+    def _count(self, scores: Scores) -> None:
+        if self._counts:
+            self._counts.add(scores)
 
     def _on_host(self, counts: _Counts) -> tuple[NDArray[Any], NDArray[Any]]:
-        counts.arriving.flush()
         return counts.matrix.numpy(force=True), counts.curves.numpy(force=True)
 
     def after_loss(self) -> None:
@@ -96,11 +98,13 @@ class ClassificationCharts(Probe):
         self._counts, self._seen = self._counts or _Counts(scores), self._seen + rows
         if rows > 0:
             with unobserved():
-                self._counts.arriving.add(scores if rows == len(scores.output) else scores[:rows])
+                self._arriving.add(scores if rows == len(scores.output) else scores[:rows])
         if fit.mail.rank and learn.iter == learn.n_iter - 1:
+            self._arriving.flush()
             fit.mail.post(f"charts/{fit.epoch}", self._on_host(self._counts))
 
     def after_validate(self) -> None:
+        self._arriving.flush()
         counts, self._counts = self._counts, None
         if counts is None or self.this_fit.mail.rank:
             return
