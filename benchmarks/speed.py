@@ -235,12 +235,13 @@ def short():
 def many():
     "The last fits of a long run take turns with the first fits of new ones, in case the machine's speed has changed."
     learn, cbs, young, first, last = mlp(4), ours(quiet=True), mlp(4), [], []
-    for index in range(1000):
-        last.append(seconds_of(partial(learn.fit, 1, cbs=cbs)))
-        if index >= 950:
-            if index % 10 == 0:
-                young.fit(1, cbs=(new := ours(quiet=True)))
-            first.append(seconds_of(partial(young.fit, 1, cbs=new)))
+    with redirect_stdout(None):  # made-up data draws findings
+        for index in range(1000):
+            last.append(seconds_of(partial(learn.fit, 1, cbs=cbs)))
+            if index >= 950:
+                if index % 10 == 0:
+                    young.fit(1, cbs=(new := ours(quiet=True)))
+                first.append(seconds_of(partial(young.fit, 1, cbs=new)))
     first, last = statistics.median(first), statistics.median(last[950:])
     detail = f"{last * 1e3:.0f} ms; the first {first * 1e3:.0f}"
     row("the last of 1,000 fits of one run", "the first", last / first, 1.2, 1.0, detail)
