@@ -31,7 +31,7 @@ _MODULES = {
     "probes.timing": "Timing",
     "probes.train_set": "TrainSetMetrics",
     "report": "Report",
-    "runs": "Run read_run read_runs",
+    "runs": "Run diff_runs read_run read_runs",
     "writer": "SyncWriter",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

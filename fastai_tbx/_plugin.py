@@ -11,7 +11,6 @@ import posixpath
 import threading
 from collections import Counter
 from contextlib import suppress
-from importlib.resources import files
 from typing import Any
 
 from tensorboard.backend.http_util import Respond
@@ -40,6 +39,7 @@ class FastaiPlugin(TBPlugin):
     def __init__(self, context: TBContext) -> None:
         self.log_dir = context.logdir  # empty under --logdir_spec
         self.building = threading.Lock()  # the server has threads, and catching warnings is not safe among them
+        self.colours: dict[str, int] = {}  # a run keeps its own, whichever others are shown
 
     def is_active(self) -> bool:
         return bool(self.log_dir)
@@ -52,9 +52,9 @@ class FastaiPlugin(TBPlugin):
         return {route: Request.application(answer) for route, answer in routes.items()}
 
     def _script(self, request: Request) -> Any:
-        folder = files("fastai_tbx._page") / "templates"
-        script = "\n".join((folder / name).read_text("utf-8") for name in ("links.js", "tab.js"))
-        return Respond(request, script, "text/javascript")
+        from fastai_tbx._page.render import script
+
+        return Respond(request, script("tab.js"), "text/javascript")
 
     def _runs(self, request: Request) -> Any:
         return Respond(request, list(_sizes(self.log_dir).items()) if self.log_dir else [], "application/json")
@@ -65,9 +65,12 @@ class FastaiPlugin(TBPlugin):
         from fastai_tbx.report import _page
 
         wanted = request.args.getlist("run")
-        names = [name for name in (_sizes(self.log_dir) if self.log_dir else ()) if name in wanted or not wanted]
+        every = _sizes(self.log_dir) if self.log_dir else {}
+        names = [name for name in every if name in wanted or not wanted]
         if not names:
             return Respond(request, "There is no such run.", "text/plain", code=404)
         with self.building:
-            _, body = _page(Folder(self.log_dir), names, {})
+            for name in every:
+                self.colours.setdefault(name, len(self.colours))
+            _, body = _page(Folder(self.log_dir), names, {}, colours=self.colours)
         return Respond(request, body, "text/html")

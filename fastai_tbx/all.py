@@ -7,7 +7,8 @@ __all__ = ['TensorBoardCallback', 'default_probes', 'Probe', 'SyncWriter', 'Dist
            'ClassificationCharts', 'Doctor', 'GraphExport', 'HParams', 'ItemLosses', 'NonFiniteWatch', 'ParameterStats',
            'SamplePredictions', 'StepInspector', 'Throughput', 'Timing', 'TrainSetMetrics',
            'TensorBoardProjectorCallback', 'export_graph', 'projector_word_embeddings', 'tensorboard_log', 'Audit',
-           'Check', 'Finding', 'Report', 'Run', 'apply_fixes', 'audit', 'checkup', 'diagnose', 'read_run', 'read_runs']
+           'Check', 'Finding', 'Report', 'Run', 'apply_fixes', 'audit', 'checkup', 'diagnose', 'diff_runs', 'read_run',
+           'read_runs']
 
 # %% ../nbs/all.ipynb #0911dbf6
 from ._audit.audit import Audit, audit
@@ -33,7 +34,7 @@ from .probes.throughput import Throughput
 from .probes.timing import Timing
 from .probes.train_set import TrainSetMetrics
 from .report import Report
-from .runs import Run, read_run, read_runs
+from .runs import Run, diff_runs, read_run, read_runs
 from .writer import SyncWriter
 
 # %% ../nbs/all.ipynb #7dc93971
@@ -42,5 +43,5 @@ _all_ = [
     ActivationStats, ClassificationCharts, Doctor, GraphExport, HParams, ItemLosses, NonFiniteWatch, ParameterStats,
     SamplePredictions, StepInspector, Throughput, Timing, TrainSetMetrics, TensorBoardProjectorCallback,
     export_graph, projector_word_embeddings, tensorboard_log,
-    Audit, Check, Finding, Report, Run, apply_fixes, audit, checkup, diagnose, read_run, read_runs,
+    Audit, Check, Finding, Report, Run, apply_fixes, audit, checkup, diagnose, diff_runs, read_run, read_runs,
 ]  # fmt: skip

@@ -21,10 +21,11 @@ from ._loop.member import Member, positive
 from ._loop.progress import Part
 from ._loop.run_state import RunState
 from ._observe.layers import has_weights_or_fires
-from ._viewer import show
+from ._viewer import on_kaggle, show, show_page
 from .probe import Probe
 from .probes._closing import ClosingLine
 from .probes._lineage import Lineage
+from .probes._recipe import RecipeRecord
 from .probes._scalars import Scalars
 from .probes.activations import ActivationStats
 from .probes.charts import ClassificationCharts
@@ -135,7 +136,7 @@ class TensorBoardCallback(Member):
         implied += default_probes() if probes is None else [HParams()] if hparams else []
         self.probes = [probe for probe in implied if not _has_kind(given, probe)] + given
         self._given, self._scalars, self._beside = given, Scalars(), list[Probe]()
-        self.quiet, self._lineage, self._closing = quiet, Lineage(), ClosingLine()
+        self.quiet, self._lineage, self._recipe, self._closing = quiet, Lineage(), RecipeRecord(), ClosingLine()
 
     @property
     def log_dir(self) -> Path | str:
@@ -148,8 +149,12 @@ class TensorBoardCallback(Member):
         return Report(self.log_dir)
 
     def show(self, height: int = 800) -> None:
-        "Open TensorBoard in the notebook's cell, `height` pixels high, on this run and those beside it."
+        """Open TensorBoard in the notebook's cell, `height` pixels high, on this run and those beside it.
+
+        Kaggle forwards no ports, so there it shows this run's page instead."""
         log_dir = self.log_dir
+        if on_kaggle():
+            return show_page(log_dir)
         show(str(log_dir.parent) if isinstance(log_dir, Path) else _parent_url(log_dir), height)
 
     def _members(self, beside: list[Any]) -> list[Any]:
@@ -161,6 +166,7 @@ class TensorBoardCallback(Member):
         for doctor in doctors:
             measures += doctor._assistants([*probes, *beside, *measures])
         measures += _understudies([*probes, *beside]) if doctors else []
+        measures += [self._recipe] if any(isinstance(probe, HParams) for probe in (*probes, *beside)) else []
         self._lineage.quiet, self._closing.doctor = self.quiet, doctors[-1] if doctors else None
         return [self._lineage, self._scalars, self, *measures, *probes, *([] if self.quiet else [self._closing])]
 

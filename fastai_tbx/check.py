@@ -23,7 +23,7 @@ class Check:
         kind: The findings' name. The default is the class's, in snake case.
         level: `"error"`, `"warning"` or `"note"`, for the findings that do not give their own.
         explains: The kinds that are its symptoms. They come after it, and are left out when it is found.
-        chart: The tag of the curve that shows it on the page. The default is the finding's `where`, or else the loss.
+        chart: The tag of the curve that shows it on the page. The default is the finding's `where`, if that is a tag.
         probes: The classes of the probes that log its evidence. `Doctor` adds any that a fit lacks.
         may_be_meant: When a finding is no fault. The advice then ends by saying how to ignore the kind.
         before_training: It needs no training, so `checkup` runs it.

@@ -19,7 +19,13 @@ from ._page.render import document, fragment
 from .runs import _existing, _names, _read_each
 
 # %% ../nbs/report.ipynb #a30570d5
-def _page(folder: Folder, names: Collection[str], best: Mapping[str, str]) -> tuple[str, str]:
+def _page(
+    folder: Folder,
+    names: Collection[str],
+    best: Mapping[str, str],
+    over: str | None = None,
+    colours: dict[str, int] | None = None,
+) -> tuple[str, str]:
     "The title and body for the runs `names` below `folder`."
     title = posixpath.basename(posixpath.normpath(folder.path))
     # Whoever is sent the page must learn too that a part of a run is missing.
@@ -29,7 +35,7 @@ def _page(folder: Folder, names: Collection[str], best: Mapping[str, str]) -> tu
     for fault in faults:
         warn(fault.message)
     named = {title if name == "." and title not in runs else name: run for name, run in runs.items()}
-    return title, fragment(title, named, best, notes)
+    return title, fragment(title, named, best, notes, over, colours)
 
 # %% ../nbs/report.ipynb #c55f4d5e
 class Report:
@@ -38,11 +44,12 @@ class Report:
     Args:
         log_dir: A run's folder or URL, or one with runs below it.
         best: Which way a metric is better, where its name does not say, as in `{"my_score": "max"}`.
+        over: A hyperparameter, such as `"fold"` or `"seed"`. The runs that differ only in it share one row.
     """
 
-    def __init__(self, log_dir: LogDir, *, best: Mapping[str, str] | None = None) -> None:
+    def __init__(self, log_dir: LogDir, *, best: Mapping[str, str] | None = None, over: str | None = None) -> None:
         directions, folder = checked(best), _existing(log_dir)
-        self._title, self._body = _page(folder, _names(folder), directions)
+        self._title, self._body = _page(folder, _names(folder), directions, over)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         "Write the page to the file `path`, and return that."

@@ -14,13 +14,13 @@ from fastai.learner import Learner
 
 from . import columns
 from .fixes import COLUMNS, Fixes, distinct
-from .gallery import cards
+from .gallery import gallery
 from .issues import ISSUES, Issues
 from .scan import Scan
 from .slices import weak_slices
 from .._console import printable, told, warn
 from .._events import summaries, tags
-from .._events.facts import Audited
+from .._events.facts import Audited, proposal
 from .._events.markdown import escape, table
 from .._observe.model import find_cb
 from .._page.render import audit_fragment
@@ -52,7 +52,8 @@ class Audit:
             sizes,
             {issue: {split: int(counts.get((issue, split), 0)) for split in sizes} for issue in ISSUES},
             _issues.notes,
-            cards(_learn, _issues, flagged, frame),
+            gallery(_learn, _issues, flagged, frame),
+            list(scan.words or ()) if scan.classes else [],
             slices.head(_SLICES).to_numpy().tolist(),
             slices.attrs["score"],
             slices.attrs["overall"],
@@ -104,13 +105,10 @@ class Audit:
         """
         flagged = self._flagged()
         names = [name for _, items in self._frame.groupby("split", sort=False).item for name in distinct(items)]
-        rows = []
-        for place, split, issue, suggested in flagged[["split", "issue", "suggested"]].itertuples():
-            stays = issue == "wrong_label" or (issue, split) == ("leaked", "valid")
-            if stays and suggested is not None:
-                rows.append((split, names[place], "relabel", suggested))
-            else:
-                rows.append((split, names[place], "keep" if stays and issue == "leaked" else "drop", ""))
+        rows = [
+            (split, names[place], *proposal(split, issue, suggested))
+            for place, split, issue, suggested in flagged[["split", "issue", "suggested"]].itertuples()
+        ]
         return Fixes(rows, columns=COLUMNS, dtype=object)
 
     def __repr__(self) -> str:

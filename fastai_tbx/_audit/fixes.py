@@ -88,6 +88,7 @@ class Fix(NamedTuple):
     item: str
     action: str
     label: str
+    place: str = ""  # the item's index in its dataset, which the page adds to tell items of one name apart
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.row}: {problem}")
@@ -117,9 +118,12 @@ def read_fixes(fixes: Any) -> Iterator[Fix]:
         raise ValueError(
             f"The first row of {source} must name the column {wrong[0]} once, but it has {list(table.columns)}."
         )
-    for number, split, item, action, label in table[COLUMNS].itertuples():
-        fix = Fix(f"Row {number} of {source}", split.strip().lower(), item, action.strip().lower(), label)
-        if not "".join(fix[1:]).strip():
+    places = table["index"] if list(table.columns).count("index") == 1 else [""] * len(table)
+    for (number, split, item, action, label), place in zip(table[COLUMNS].itertuples(), places):
+        fix = Fix(
+            f"Row {number} of {source}", split.strip().lower(), item, action.strip().lower(), label, place.strip()
+        )
+        if not "".join(fix[1:-1]).strip():
             continue
         if fix.split not in ("train", "valid"):
             raise fix.error(f"the split must be train or valid, not {split!r}.")

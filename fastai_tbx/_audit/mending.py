@@ -8,6 +8,7 @@ __all__ = ['Mended', 'apply_fixes']
 # %% ../../nbs/audit/mending.ipynb #646df684
 import copy
 import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -114,15 +115,28 @@ def _loader(old: Any, dataset: Any, rows: list[int]) -> Any:
     return old.new(dataset, **own)
 
 # %% ../../nbs/audit/mending.ipynb #f509e9ed
+def _namesakes(names: list[Any], indices: Sequence[int]) -> dict[Any, dict[str, int]]:
+    "For each name that comes again, the indices of its items, by their text."
+    counts, found = Counter(names), defaultdict[Any, dict[str, int]](dict)
+    for name, index in zip(names, indices):
+        if counts[name] > 1:
+            found[name][str(index)] = index
+    return found
+
+
 def _mended(dls: DataLoaders, dl: Any, fixes: list[Fix]) -> Any:
     _check_can_be_rebuilt(dl)
     labels = NewLabels(dls) if any(fix.action == "relabel" for fix in fixes) else None
     indices = drawn_by(dl)
-    lookup, chosen = Lookup(distinct(names_of(dl.dataset, indices))), dict[int, tuple[Fix, float | None]]()
+    names = names_of(dl.dataset, indices)
+    lookup, chosen = Lookup(distinct(names)), dict[int, tuple[Fix, float | None]]()
+    namesakes = _namesakes(names, indices)
     for fix in fixes:
         if (place := lookup(fix.item)) is None:
             raise fix.error(f"the {fix.split} split has no item {fix.item!r}.")
-        index = indices[place]
+        others = namesakes.get(names[place]) if fix.place else None
+        if (index := others.get(fix.place) if others else indices[place]) is None:
+            raise fix.error(f"several items are called {fix.item!r}, and none has the index {fix.place}.")
         code = labels.code(fix) if labels and fix.action == "relabel" else None
         earlier, its_code = chosen.setdefault(index, (fix, code))
         if (earlier.action, its_code) != (fix.action, code):

@@ -19,7 +19,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from .records import records, warn_corrupt
-from .tags import CONFUSION, NEW_MODEL, PLUGIN, SAMPLES, SUSPECTS, WORST
+from .tags import CONFUSION, NEW_MODEL, PLUGIN, SAMPLES, SHOWN, SUSPECTS, WORST
 
 # %% ../../nbs/events/reader.ipynb #8741df98
 class Columns:
@@ -179,6 +179,8 @@ class Reader:
             self.hparams.update({name: _hparam(given[name]) for name in sorted(given)})
             if (integers := value.metadata.summary_description).startswith("["):  # too large for a float
                 self.hparams.update({name: int(self.hparams[name]) for name in json.loads(integers)})
+        elif plugin == PLUGIN and tag.startswith(SHOWN):
+            self.pictures[len(self.earlier_hparams), tag] = event.step, value.tensor.string_val[0]
         elif plugin == PLUGIN:
             self.facts.add(place, tag, event, json.loads(value.tensor.string_val[0]))
             if tag == NEW_MODEL:

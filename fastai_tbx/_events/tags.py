@@ -8,7 +8,7 @@ __all__ = ['TRAIN_LOSS', 'RAW_LOSS', 'VALID_LOSS', 'EPOCH', 'GENERATOR_LOSS', 'C
            'GRAD_NORM', 'WEIGHT_NORM', 'UPDATE_RATIO', 'NO_GRAD', 'GRADIENTS', 'WEIGHTS', 'TOTAL_GRAD_NORM',
            'LOSS_SCALE', 'SKIPPED_STEPS', 'SAMPLES_PER_S', 'DATA_WAIT', 'PEAK_MEMORY', 'TRAINABLE', 'MEMORY',
            'DEVICE_MEMORY', 'SAMPLES', 'WORST', 'CONFUSION', 'PR', 'FITS', 'NONFINITE', 'DIAGNOSIS', 'SUSPECTS',
-           'AUDIT', 'FACTS', 'PLUGIN', 'NEW_MODEL', 'ANSWERS', 'FOR_CHECKS', 'OVERVIEW', 'METRICS']
+           'AUDIT', 'FACTS', 'PLUGIN', 'NEW_MODEL', 'SHOWN', 'ANSWERS', 'FOR_CHECKS', 'OVERVIEW', 'METRICS']
 
 # %% ../../nbs/events/tags.ipynb #87efb514
 TRAIN_LOSS, RAW_LOSS, VALID_LOSS, EPOCH = "train_loss", "raw_loss", "valid_loss", "epoch"
@@ -30,6 +30,7 @@ FITS, NONFINITE, DIAGNOSIS = "fits", "nonfinite", "diagnosis"
 SUSPECTS, AUDIT = "Suspect items", "audit"
 FACTS, PLUGIN = "facts/", "fastai_tbx"
 NEW_MODEL = "facts/NewModel"  # the points after its step are another model's
+SHOWN = "facts/Shown/"  # the data behind a picture or a table, by its tag; a reader keeps only the latest
 ANSWERS = "facts/Answer/"  # what a check said, by kind
 FOR_CHECKS = "facts/Curve/"  # a scalar that only the checks read, by its usual tag
 OVERVIEW = "Overview/"  # copies of the losses and metrics, under a name that TensorBoard sorts first

@@ -8,7 +8,7 @@ __all__ = ['no_torch_function', 'no_operator_modes', 'no_autocast', 'has_storage
            'PARAMETERS', 'BUFFERS', 'COMPILED_CALL', 'COMPILED_CHILD', 'HOOKS', 'WITH_EVENTS', 'CALL_ONE',
            'RECORDERS_METRICS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far', 'result_shape',
            'version', 'is_enabled', 'OperatorMode', 'asks_its_learner', 'start_epoch', 'knows_its_types', 'teach_types',
-           'epoch_order', 'rows_of', 'schedule_ends']
+           'epoch_order', 'rows_of', 'schedule_ends', 'schedule_turns']
 
 # %% ../../nbs/observe/compat.ipynb #b104298a
 import inspect
@@ -145,3 +145,10 @@ def schedule_ends(sched: Callable[[float], Any]) -> list[Any]:
     if not inspect.isfunction(sched) or sched.__module__ != schedule.__name__:
         return []
     return [end for part in inspect.getclosurevars(sched).nonlocals["scheds"] for end in schedule_ends(part)]
+
+# %% ../../nbs/observe/compat.ipynb #c6133242
+def schedule_turns(sched: Callable[[float], Any]) -> list[float]:
+    "The shares of the fit at which a combined schedule of fastai's goes from one part to the next."
+    if not inspect.isfunction(sched) or sched.__module__ != schedule.__name__:
+        return []
+    return list(inspect.getclosurevars(sched).nonlocals["pcts"][1:-1].tolist())

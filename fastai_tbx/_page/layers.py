@@ -18,7 +18,7 @@ from PIL import Image
 
 from .._events import tags
 from .axes import Axis, tick
-from .curves import RIGHT, Mark
+from .curves import Mark
 from .pictures import data_url
 from .._verdict.record import Curve, without_biases
 
@@ -27,18 +27,19 @@ class Statistic(NamedTuple):
     prefix: str
     title: str
     note: str
+    clock: str  # the prefix of the tags that come on every step that its probe samples
     is_share: bool = False
 
 
 STATISTICS = [
-    Statistic(tags.ACT_STD, "Spread of activations", "standard deviation"),
-    Statistic(tags.ACT_DEAD, "Dead units", "zero for a whole batch", is_share=True),
-    Statistic(tags.ACT_SATURATED, "Saturated units", "at the limits of their range", is_share=True),
-    Statistic(tags.GRAD_NORM, "Gradients", "norm, of weights only"),
-    Statistic(tags.UPDATE_RATIO, "Updates", "relative to the weights"),
-    Statistic(tags.NO_GRAD, "Unused parameters", "no gradient so far", is_share=True),
+    Statistic(tags.ACT_STD, "Spread of activations", "standard deviation", tags.ACT_STD),
+    Statistic(tags.ACT_DEAD, "Dead units", "zero for a whole batch", tags.ACT_STD, is_share=True),
+    Statistic(tags.ACT_SATURATED, "Saturated units", "at the limits of their range", tags.ACT_STD, is_share=True),
+    Statistic(tags.GRAD_NORM, "Gradients", "norm, of weights only", tags.WEIGHT_NORM),
+    Statistic(tags.UPDATE_RATIO, "Updates", "relative to the weights", tags.WEIGHT_NORM),
+    Statistic(tags.NO_GRAD, "Unused parameters", "no gradient so far", tags.WEIGHT_NORM, is_share=True),
 ]
-_TOP, _COLUMNS, _MOST_LABELS, _LONGEST_LABEL = 16, 240, 14, 20
+_COLUMNS = 240
 _SHARES = LinearSegmentedColormap.from_list("shares", ["#88888822", "#f0a020aa", "#d92630ff"])  # none is faint
 _NONFINITE = 255, 0, 200, 255  # a colour that neither scale has
 
@@ -49,25 +50,50 @@ class HeatMap:
     statistic: Statistic
     url: str
     x: Axis
-    top: int
-    height: float
-    labels: list[tuple[float, str]]  # the pixel and name of some rows
+    rows: dict[str, Curve]  # by the layer's name
+    sampled: list[int]  # the step that each column shows; -1 for none
     scale: list[str]  # the colours from the low end to the high one
     ends: tuple[str, str]
     has_nonfinite: bool
     marks: Sequence[Mark] = ()
 
 # %% ../../nbs/page/layers.ipynb #600d39e0
-def _row(series: Curve, shares: NDArray[Any], span: tuple[float, float], reach: float) -> NDArray[Any]:
-    "The share of the colour scale in each column; -1 where no sample is within `reach` steps."
-    centres = span[0] + (np.arange(_COLUMNS) + 0.5) / _COLUMNS * (span[1] - span[0])
-    nearest = np.searchsorted((series.steps[1:] + series.steps[:-1]) / 2, centres)
-    row = np.where(abs(series.steps[nearest] - centres) <= reach, shares[nearest], -1)
-    own = ((series.steps - span[0]) / (span[1] - span[0]) * _COLUMNS).astype(int).clip(0, _COLUMNS - 1)
+def _column_of(steps: NDArray[Any], span: tuple[float, float]) -> NDArray[Any]:
+    columns: NDArray[Any] = ((steps - span[0]) / (span[1] - span[0]) * _COLUMNS).astype(int).clip(0, _COLUMNS - 1)
+    return columns
+
+
+def _shown_steps(sampled: NDArray[Any], span: tuple[float, float], fit_starts: Sequence[int]) -> NDArray[Any]:
+    "The sampled step that each column stands for; -1 unless the column lies between two samples of one fit, or on one."
+    centres = np.ceil(span[0] + (np.arange(_COLUMNS) + 0.5) / _COLUMNS * (span[1] - span[0]))
+    before = sampled[(np.searchsorted(sampled, centres, "right") - 1).clip(0)]
+    after = sampled[np.searchsorted(sampled, centres).clip(max=len(sampled) - 1)]
+    is_one_fit = np.searchsorted(fit_starts, before, "right") == np.searchsorted(fit_starts, after, "right")
+    nearest = np.where(centres - before <= after - centres, before, after)
+    shown = np.where((before <= centres) & (centres <= after) & is_one_fit, nearest, -1)
+    shown[_column_of(sampled, span)] = sampled
+    return shown
+
+
+def _row(series: Curve, shares: NDArray[Any], shown: NDArray[Any], span: tuple[float, float]) -> NDArray[Any]:
+    "The share of the colour scale in each column; -1 where nothing was measured."
+    places = np.searchsorted(series.steps, shown).clip(max=len(shares) - 1)
+    row = np.where(series.steps[places] == shown, shares[places], -1)
     # Of the samples in one column the last assigned stays: the furthest from the usual, or a NaN, which sorts last.
     order = np.argsort(abs(shares - np.median(np.nan_to_num(shares))))
-    row[own[order]] = shares[order]
+    row[_column_of(series.steps, span)[order]] = shares[order]
     return row
+
+
+def _measured(statistic: Statistic, series: Mapping[str, Curve]) -> dict[str, Curve]:
+    "A unit that gives NaN is not zero, but that does not make it alive."
+    rows = {tag.removeprefix(statistic.prefix): s for tag, s in series.items() if tag.startswith(statistic.prefix)}
+    if statistic.prefix in (tags.GRAD_NORM, tags.UPDATE_RATIO):
+        return without_biases(rows)
+    for name, row in rows.items() if statistic.prefix in (tags.ACT_DEAD, tags.ACT_SATURATED) else ():
+        if spoiled := series.get(tags.ACT_NONFINITE + name):
+            rows[name] = row.where(~np.isin(row.steps, spoiled.steps))
+    return {name: row for name, row in rows.items() if len(row.steps)}
 
 
 def _decades(values: NDArray[Any]) -> tuple[int, int]:
@@ -79,36 +105,30 @@ def _decades(values: NDArray[Any]) -> tuple[int, int]:
     return min(int(np.floor(np.log10(positive.min()))), high - 2), high
 
 # %% ../../nbs/page/layers.ipynb #d303a4ba
-def heat_map(statistic: Statistic, series: Mapping[str, Curve], span: tuple[float, float]) -> HeatMap | None:
+def heat_map(
+    statistic: Statistic, series: Mapping[str, Curve], span: tuple[float, float], fit_starts: Sequence[int] = ()
+) -> HeatMap | None:
     "`None` if the run lacks the statistic."
-    rows = {tag.removeprefix(statistic.prefix): s for tag, s in series.items() if tag.startswith(statistic.prefix)}
-    rows = without_biases(rows) if statistic.prefix in (tags.GRAD_NORM, tags.UPDATE_RATIO) else rows
-    if not rows:
+    if not (rows := _measured(statistic, series)):
         return None
     values = np.concatenate([row.values for row in rows.values()])
     low, high = _decades(values)
     lowest = "≤ " * bool((values == 0).any()) + tick(10.0**low)  # a logarithmic scale has no place for zero
-    sampled = np.unique(np.concatenate([span, *(row.steps for row in rows.values())]))
-    reach, grid = np.diff(sampled).max() / 2, []
+    ticking = [curve.steps for tag, curve in series.items() if tag.startswith((statistic.clock, statistic.prefix))]
+    shown, grid = _shown_steps(np.unique(np.concatenate(ticking)), span, fit_starts), []
     for row in rows.values():
         shares = row.values if statistic.is_share else (np.log10(row.values.clip(1e-300)) - low) / (high - low)
-        grid.append(_row(row, np.where(np.isfinite(row.values), shares.clip(0, 1), np.nan), span, reach))
+        grid.append(_row(row, np.where(np.isfinite(row.values), shares.clip(0, 1), np.nan), shown, span))
     table, colours = np.array(grid), _SHARES if statistic.is_share else colormaps["viridis"]
     pixels = colours(table, bytes=True)
     pixels[table < 0], pixels[np.isnan(table)] = 0, _NONFINITE
-
-    names = [name if statistic.prefix == tags.NO_GRAD else name.removesuffix(".weight") for name in rows]
-    left = 12 + 6 * min(max(map(len, names)), _LONGEST_LABEL)
-    height = min(16 * len(rows), 12 * _MOST_LABELS)
-    labelled = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_LABELS)).round().astype(int)
     return HeatMap(
         anchor=statistic.prefix.rstrip("/"),
         statistic=statistic,
         url=data_url(Image.fromarray(pixels)),
-        x=Axis(*span, left, RIGHT),
-        top=_TOP,
-        height=height,
-        labels=[(round(_TOP + (index + 0.5) * height / len(rows), 1), names[index]) for index in labelled],
+        x=Axis(*span),
+        rows=rows,
+        sampled=shown.tolist(),
         scale=["#" + bytes(colour).hex() for colour in colours(np.linspace(0, 1, 7), bytes=True)],
         ends=("0%", "100%") if statistic.is_share else (lowest, tick(10.0**high)),
         has_nonfinite=bool(np.isnan(table).any()),

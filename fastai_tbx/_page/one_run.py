@@ -6,18 +6,22 @@
 __all__ = ['duration', 'RunView']
 
 # %% ../../nbs/page/one_run.ipynb #56300fb8
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from .._directions import best_index, direction
 from .._events import tags
-from .._events.facts import Audited, FitStart, Restored
+from .._events.facts import Audited, FitStart, Restored, Suspects
 from .._events.times import FitTimes
-from .axes import counted, number
+from .axes import counted, ink, number, short_id
 from .curves import Chart, Line, Mark
+from .evidence import evidence
+from .items import Items, items_of
 from .layers import STATISTICS, HeatMap, heat_map
 from .pictures import Exhibit, exhibit
 from .time_bar import Stretch, stretches
@@ -28,6 +32,7 @@ from ..runs import Run, _metric_tags
 
 # %% ../../nbs/page/one_run.ipynb #bc276126
 _MOST_METRICS = 11
+_MOST_FITS, _NAMED_FITS = 50, 6  # whose starts are marked, and labelled
 
 
 def duration(seconds: float) -> str:
@@ -39,8 +44,9 @@ def duration(seconds: float) -> str:
 class RunView:
     "The parts of the page for `run`, which holds one model. `best` gives directions by tag."
 
-    def __init__(self, name: str, run: Run, best: Mapping[str, str]) -> None:
-        self.name, self.run, self.given = name, run, best
+    def __init__(self, name: str, run: Run, best: Mapping[str, str], most_items: int = 1000) -> None:
+        self.name, self.run, self.given, self.most_items = name, run, best, most_items
+        self.id = short_id(name)  # which stays the same when other runs come and go
         self.series = {tag: Curve(*columns) for tag, columns in run._series().items()}
         self.findings, self.endings = _examine(run), run._endings()
         self.fits = [(step, FitStart.load(fields)) for step, tag, fields in run._facts if tag == FitStart.tag()]
@@ -94,10 +100,14 @@ class RunView:
                 said.append(f"It went back to the weights of {self.when(Restored.load(fields).step)}.")
         return " ".join(said)
 
-    def _is_shown_by(self, finding: Finding, shown: Iterable[str]) -> bool:
-        "`shown` has the tags of a chart's lines, or the prefix of a heat map's."
-        wanted = finding._chart or (finding.where if finding.where in self.series else self.train_loss)
-        return any(tag == wanted or (wanted.endswith("/") and tag.startswith(wanted)) for tag in shown)
+    @cached_property
+    def _evidence(self) -> dict[Finding, list[str]]:
+        return {finding: evidence(finding, self.series) for finding in (*self.findings, *self.findings.notes)}
+
+    @cached_property
+    def telling(self) -> list[str]:
+        "The tags that show a finding."
+        return list(dict.fromkeys(tag for shown in self._evidence.values() for tag in shown))
 
     def best(self, tag: str) -> int | None:
         return best_index(tag, self.series[tag].values, self.given)
@@ -111,19 +121,28 @@ class RunView:
         return f"epoch {epochs.values[epochs.steps == step][0]:.0f}{fit}"
 
     def _marks(self, shown: Iterable[str]) -> list[Mark]:
-        starts = list(enumerate(self.fit_starts, 1))[1:]
-        fits = [Mark(step - 1, f"fit {n}" if len(starts) < 6 else "", "fit") for n, step in starts]
-        found = [f for f in self.findings if self._is_shown_by(f, shown)]
+        starts = list(enumerate(self.fit_starts, 1))[1:] if len(self.fit_starts) <= _MOST_FITS else []
         # A finding that has held from the start has no moment to point at.
-        return fits + [Mark(f.step, f.kind, "finding") for f in found if self.span[0] + 1 < f.step <= self.span[1]]
+        found = [
+            f
+            for f in self.findings
+            if set(shown) & set(self._evidence[f]) and self.span[0] + 1 < f.step <= self.span[1]
+        ]
+        is_named = len(starts) < _NAMED_FITS and not found
+        fits = [Mark(step - 1, f"fit {n}" if is_named else "", "fit") for n, step in starts]
+        return fits + [Mark(finding.step, finding.kind, "finding") for finding in found]
 
-    def _chart(self, anchor: str, title: str, colours: Mapping[str, str], scored: bool = False) -> list[Chart]:
-        "A chart of those tags in `colours` that the run has, if any. The last is the one whose figure shows."
-        lines = [Line(tag, *self.series[tag], colour) for tag, colour in colours.items() if tag in self.series]
+    def _chart(self, anchor: str, title: str, inks: Mapping[str, int], scored: bool = False) -> list[Chart]:
+        "A chart of those tags in `inks` that the run has, if any. The last is the one whose figure shows."
+        lines = [
+            Line(tag, *self.series[tag], ink(colour), faint=tag == tags.RAW_LOSS != self.train_loss)
+            for tag, colour in inks.items()
+            if tag in self.series
+        ]
         if not lines:
             return []
         main = lines[-1]
-        chart = Chart(anchor, title, lines, self.span, self._marks(colours), number(main.values[-1]))
+        chart = Chart(anchor, title, lines, self.span, self._marks(inks), number(main.values[-1]))
         main.best = self.best(main.name) if scored and main.name != self.train_loss else None
         if main.best is not None:
             chart.note = f"best {number(main.values[main.best])} at {self.when(main.steps[main.best])}"
@@ -131,11 +150,11 @@ class RunView:
 
     @cached_property
     def curves(self) -> list[Chart]:
-        losses = {tags.RAW_LOSS: "c0 faint", self.train_loss: "c0", self.valid_loss: "c1"}
+        losses = {tags.RAW_LOSS: 0, self.train_loss: 0, self.valid_loss: 1}
         title = self.valid_loss if self.valid_loss in self.series else self.train_loss
         charts = self._chart("loss", title, losses, scored=True)
-        for index, tag in enumerate(self._charted):
-            charts += self._chart(f"metric{index}", tag, {tag: "c2"}, scored=True)
+        for tag in self._charted:
+            charts += self._chart(short_id(tag), tag, {tag: 2}, scored=True)
         return charts
 
     @property
@@ -145,29 +164,33 @@ class RunView:
     @cached_property
     def _charted(self) -> list[str]:
         "The first metrics, and any other that shows a finding."
-        said, later = [*self.findings, *self.findings.notes], self.metrics[_MOST_METRICS:]
-        return self.metrics[:_MOST_METRICS] + [tag for tag in later if any(self._is_shown_by(f, [tag]) for f in said)]
+        return self.metrics[:_MOST_METRICS] + [tag for tag in self.metrics[_MOST_METRICS:] if tag in self.telling]
 
     @cached_property
-    def suspects(self) -> Exhibit | None:
-        return exhibit(self.run, tags.SUSPECTS, "The most suspect")
+    def items(self) -> Items:
+        return items_of(self.run, self.most_items)
 
     @property
     def audit(self) -> Audited | None:
         return self.run._audit()
 
     @cached_property
-    def exhibits(self) -> list[Exhibit]:
-        titles = {tags.SAMPLES: "Samples", tags.WORST: "Worst losses", tags.CONFUSION: "Confusion matrix"}
-        return [shown for tag, title in titles.items() if (shown := exhibit(self.run, tag, title))]
+    def exhibits(self) -> dict[str, Exhibit]:
+        "By their anchors."
+        parts = {
+            "samples": (tags.SAMPLES, "Samples"),
+            "worst": (tags.WORST, "Worst losses"),
+            "confusion": (tags.CONFUSION, "Confusion matrix"),
+        }
+        return {anchor: shown for anchor, part in parts.items() if (shown := exhibit(self.run, *part))}
 
     @cached_property
     def heat_maps(self) -> list[HeatMap]:
         # A layer that was frozen at first appears late, but the last sample is written in the model's order.
         in_order = {tag: self.series[tag] for tag in self.run.scalars.tag.drop_duplicates(keep="last")}
-        maps = [shown for statistic in STATISTICS if (shown := heat_map(statistic, in_order, self.span))]
+        maps = [shown for each in STATISTICS if (shown := heat_map(each, in_order, self.span, self.fit_starts))]
         for shown in maps:
-            shown.marks = self._marks([shown.statistic.prefix])
+            shown.marks = self._marks([shown.statistic.prefix + name for name in shown.rows])
         return maps
 
     @cached_property
@@ -180,35 +203,49 @@ class RunView:
 
     def _several(self, anchor: str, title: str, found: list[str]) -> list[Chart]:
         "No one of these lines speaks for the others, so the chart has no figure."
-        charts = self._chart(anchor, title, {tag: f"c{index}" for index, tag in enumerate(found[-8:])})
+        charts = self._chart(anchor, title, {tag: index for index, tag in enumerate(found[-8:])})
         return [replace(chart, figure="") for chart in charts]
-
-    def _with_findings(self, shown: list[str]) -> list[str]:
-        "The tags of a chart that is drawn only if it shows a finding."
-        return shown if any(self._is_shown_by(f, shown) for f in (*self.findings, *self.findings.notes)) else []
 
     @cached_property
     def workings(self) -> list[Chart]:
-        "The charts of speed and set-up."
+        "The charts of speed and set-up, and one for each finding whose curves no other chart has."
         rates = [tag for tag in self.series if tag.startswith("lr_") and tag[3:].isdigit()]
-        inputs = [tag for tag in self.series if tag.startswith((tags.INPUT_MEAN, tags.INPUT_STD))]
-        return [
-            *self._chart("speed", "Samples a second", {tags.SAMPLES_PER_S: "c4"}),
-            *self._chart("data_wait", "Wait for data (share)", {tags.DATA_WAIT: "c4"}),
-            *self._chart("memory", "Peak memory (MB)", {tags.PEAK_MEMORY: "c4"}),
-            *self._several(
-                "growth", "Memory after each epoch (MB)", self._with_findings([tags.MEMORY, tags.DEVICE_MEMORY])
-            ),
+        charts = [
+            *self._chart("speed", "Samples a second", {tags.SAMPLES_PER_S: 4}),
+            *self._chart("data_wait", "Wait for data (share)", {tags.DATA_WAIT: 4}),
+            *self._chart("memory", "Peak memory (MB)", {tags.PEAK_MEMORY: 4}),
             *self._several("lr", "Learning rate", rates),
-            *self._several("inputs", "Scale of the inputs", self._with_findings(inputs)),
-            *self._chart("loss_scale", "Loss scale", {tags.LOSS_SCALE: "c4"}),
+            *self._chart("loss_scale", "Loss scale", {tags.LOSS_SCALE: 4}),
         ]
+        drawn = self._anchors([*self.curves, *charts], self.heat_maps)
+        for finding, shown in self._evidence.items():
+            if shown and not drawn.keys() & shown:
+                charts += self._several(short_id(finding.kind), shown[0] if len(shown) == 1 else finding.kind, shown)
+        return charts
+
+    @staticmethod
+    def _anchors(charts: Iterable[Chart], maps: Iterable[HeatMap] = ()) -> dict[str, str]:
+        "Where each tag is drawn."
+        anchors = {each.statistic.prefix + name: each.anchor for each in maps for name in each.rows}
+        return anchors | {line.name: chart.anchor for chart in charts for line in chart.lines}
 
     def anchor_of(self, finding: Finding, whole: bool) -> str | None:
-        "The chart that shows `finding`, on a page that has the `whole` run or only its curves."
-        charts = [*self.curves, *self.workings] if whole else self.curves
-        shown = {chart.anchor: [line.name for line in chart.lines] for chart in charts}
-        shown |= {each.anchor: [each.statistic.prefix] for each in self.heat_maps} if whole else {}
-        shown |= {"time": [FitTimes.tag()]} if whole and self.times.rows else {}
-        own = (anchor for anchor in shown if self._is_shown_by(finding, shown[anchor]))
-        return next(own, "loss" if "loss" in shown else None)
+        "The part that shows `finding`, if any does, on a page that has the `whole` run or only its curves."
+        if not whole:
+            anchors = self._anchors(self.curves)
+        else:
+            anchors = self._anchors([*self.curves, *self.workings], self.heat_maps)
+            anchors |= {FitTimes.tag(): "time"} if self.times.rows else {}
+            anchors |= {Suspects.tag(): "items"} if self.items.rows else {}
+            anchors |= {tags.CONFUSION: "confusion"} if "confusion" in self.exhibits else {}
+        return next((anchors[tag] for tag in (finding._chart, *self._evidence[finding]) if tag in anchors), None)
+
+    def recipe(self) -> dict[str, tuple[Any, dict[str, Any]]]:
+        "What `Run.setup` has beyond the hyperparameters: by the name of each part, what it is, and its arguments."
+        setup, parts = self.run.setup, defaultdict[str, dict[str, Any]](dict)
+        parents = {name.rpartition(".")[0] for name in setup}
+        for name, value in setup.items():
+            parent, _, last = name.rpartition(".")
+            if name not in self.run.hparams and name not in parents:
+                parts[parent][last] = value
+        return {name: (setup.get(name), arguments) for name, arguments in parts.items()}

@@ -9,10 +9,14 @@ __all__ = ['data_url', 'cells', 'Exhibit', 'exhibit']
 import base64
 import html
 import io
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
+from typing import Any
 
 from PIL import Image
 
+from .._events import tags
+from .._events.facts import Card, Confusion
 from ..runs import Run
 
 # %% ../../nbs/page/pictures.ipynb #8d55b2cf
@@ -44,21 +48,32 @@ def cells(markdown: str) -> list[list[str]]:
 # %% ../../nbs/page/pictures.ipynb #065855b7
 @dataclass
 class Exhibit:
-    "A picture or a table."
+    "Cards, a confusion matrix, a picture or a table."
 
     title: str
     step: int
     url: str = ""
     rows: list[list[str]] | None = None
+    cards: dict[str, Card] = field(default_factory=dict)
+    confusion: Confusion | None = None
+
+
+def _latest(run: Run, tag: str) -> tuple[int, Any]:
+    return next(((step, content) for step, own, content in reversed(run._pictures) if own == tag), (-1, None))
 
 
 def exhibit(run: Run, tag: str, title: str) -> Exhibit | None:
     "The latest that `run` holds under `tag`."
-    texts = run.text[run.text.tag == tag].tail(1)
-    found = [Exhibit(title, step, rows=cells(text)) for step, text in zip(texts.step, texts.text)]
-    for step, _, png in [picture for picture in run._pictures if picture[1] == tag][-1:]:
+    (data_step, data), (picture_step, png) = _latest(run, tags.SHOWN + tag), _latest(run, tag)
+    texts = run.text[run.text.tag == tag]
+    text_step = int(texts.step.iloc[-1]) if len(texts) else -1
+    if data and data_step >= max(picture_step, text_step):
+        if tag == tags.CONFUSION:
+            return Exhibit(title, data_step, confusion=Confusion.load(json.loads(data)))
+        return Exhibit(title, data_step, cards={key: Card.load(card) for key, card in json.loads(data).items()})
+    if png and picture_step > text_step:
         try:
-            found.append(Exhibit(title, step, _embedded(png)))
+            return Exhibit(title, picture_step, _embedded(png))
         except (OSError, Image.DecompressionBombError):
-            found.append(Exhibit(title, step, rows=[[], ["The picture cannot be read."]]))
-    return max(found, key=lambda shown: shown.step, default=None)
+            return Exhibit(title, picture_step, rows=[[], ["The picture cannot be read."]])
+    return Exhibit(title, text_step, rows=cells(texts.text.iloc[-1])) if len(texts) else None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .._events import times
 from .._events.times import FitTimes, Row
+from .axes import ink
 
 # %% ../../nbs/page/time_bar.ipynb #612eb8fd
 _MOST, _LEAST_SHARE = 7, 0.01  # there are eight colours
@@ -29,7 +30,7 @@ class Stretch(NamedTuple):
     label: str
     seconds: float
     share: float
-    colour: str
+    ink: str
 
 
 def _label(row: Row) -> str:
@@ -40,6 +41,6 @@ def stretches(timed: FitTimes) -> list[Stretch]:
     "Nothing if the fit was not timed."
     rows, total = timed.parts, timed.total
     shown = [row for row in rows[:_MOST] if row.seconds > _LEAST_SHARE * total]
-    found = [Stretch(_label(row), row.seconds, row.seconds / total, f"c{n}") for n, row in enumerate(shown)]
+    found = [Stretch(_label(row), row.seconds, row.seconds / total, ink(n)) for n, row in enumerate(shown)]
     rest = sum(row.seconds for row in rows[len(shown) :])
-    return found + ([Stretch("all else", rest, rest / total, "c7")] if rest else [])
+    return found + ([Stretch("all else", rest, rest / total, ink(_MOST))] if rest else [])

@@ -31,6 +31,7 @@ class Sample:
     right: bool | None = None  # whether the whole prediction is right, if that is known
     normalization: Any = None  # the means and standard deviations that its images still carry
     shapes: dict[tuple[int, ...], tuple[int, ...]] = field(default_factory=dict)  # before shrinking, by that after
+    panels: list[tuple[str, Any]] | None = None  # its pictures with their headings, once they have been drawn
 
     def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
         return self.shapes.get(tuple(tensor.shape), tuple(tensor.shape))

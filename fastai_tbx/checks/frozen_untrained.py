@@ -23,7 +23,6 @@ class FrozenUntrained(Check):
     probes, before_training = [SETUP_MEASURES], True
     may_be_meant = "you want several layers of fixed random features, or will unfreeze them in a later fit"
     explains = ["not_learning"]
-    chart = tags.UPDATE_RATIO
 
     def judge(self, fit: Record) -> Finding | None:
         weights = fit.fact(Weights)

@@ -6,6 +6,8 @@
 __all__ = ['Nonfinite']
 
 # %% ../../nbs/checks/nonfinite.ipynb #3aa9676f
+from dataclasses import replace
+
 import numpy as np
 
 from .._events import tags
@@ -28,7 +30,9 @@ class Nonfinite(Check):
     def judge(self, fit: Record) -> Finding | None:
         if origin := fit.optional(Origin):
             culprits = self._named(fit, "train", "It is in training") if origin.phase == "input" else ""
-            return self.found(origin.module, origin.message + culprits, origin.advice, step=origin.step)
+            found = self.found(origin.module, origin.message + culprits, origin.advice, step=origin.step)
+            shows = fit.has(tags.RAW_LOSS) and not np.isfinite(fit.curve(tags.RAW_LOSS).values).all()
+            return replace(found, _chart=tags.RAW_LOSS if shows else "")
         watched = [tag for tag in (tags.RAW_LOSS, tags.TOTAL_GRAD_NORM, tags.VALID_LOSS) if fit.has(tag)]
         if not watched:
             raise self.unchecked("the fit has no loss that we know")

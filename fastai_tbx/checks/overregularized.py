@@ -31,7 +31,7 @@ class Overregularized(Check):
 
     probes, chart = (
         [DATA_MEASURES, COURSE_MEASURES, BASELINE_MEASURES],
-        tags.UPDATE_RATIO,
+        tags.WEIGHT_NORM,
     )
     may_be_meant = "the weights started far too large"
     explains = ["rate_too_high", "dead_units", "saturated", "vanishing_gradients", "stalled", "not_learning"]

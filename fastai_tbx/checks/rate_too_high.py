@@ -28,7 +28,7 @@ class RateTooHigh(Check):
     and no sign of harm, it is a note if the loss has levelled off at a rate that is never lowered.
     """
 
-    probes, chart = [DATA_MEASURES, BASELINE_MEASURES, START_MEASURES, STEP_MEASURES], tags.UPDATE_RATIO
+    probes = [DATA_MEASURES, BASELINE_MEASURES, START_MEASURES, STEP_MEASURES]
     explains = ["dead_units", "saturated", "vanishing_gradients", "stalled", "not_learning"]
 
     STRETCH = 3  # batches are averaged, so that one hard batch is no jump

@@ -6,6 +6,7 @@
 __all__ = ['UnpredictedClass']
 
 # %% ../../nbs/checks/unpredicted_class.ipynb #828b30e0
+from .._events import tags
 from .._events.evidence import DATA_MEASURES, Skill
 from .._verdict.findings import NOTE, Finding, listed
 from .._verdict.record import Record
@@ -19,7 +20,7 @@ class UnpredictedClass(Check):
     and the model seldom answers with any other.
     """
 
-    level, probes = NOTE, [DATA_MEASURES]
+    level, probes, chart = NOTE, [DATA_MEASURES], tags.CONFUSION
 
     SELDOM = 0.4  # of their share of the targets is the rare classes' share of the predictions, so most are missed
     SHARE = 0.02  # of the targets; in a long tail, as among words, each class has less

@@ -6,7 +6,7 @@
 __all__ = ['WrongLabels']
 
 # %% ../../nbs/checks/wrong_labels.ipynb #fe6a7927
-from .._events.facts import LabelNoise
+from .._events.facts import LabelNoise, Suspects
 from .._verdict.findings import NOTE, Finding
 from .._verdict.record import Record
 from ..check import Check
@@ -19,7 +19,7 @@ class WrongLabels(Check):
     outcomes that are partly luck, can look the same.
     """
 
-    level = NOTE
+    level, chart = NOTE, Suspects.tag()
     SHARE = 0.01  # of the items; a short fit on clean pictures draws under half of that
     FEWEST = 5  # items
 

@@ -6,12 +6,11 @@
 __all__ = ['ClosingLine']
 
 # %% ../../nbs/probes/closing.ipynb #83e0ab32
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._console import say
+from .._console import command_line, say
 from .._verdict.findings import Finding, Findings
 from .._viewer import in_notebook
 from ..probe import Probe
@@ -33,7 +32,7 @@ def _way_to_look(log_dir: Path | str) -> str:
         log_dir = log_dir.relative_to(Path.cwd()) if isinstance(log_dir, Path) else log_dir
     if in_notebook() or str(log_dir).startswith("memory://"):
         return f"Report({str(log_dir)!r})"
-    return f"fastai-tbx view {shlex.quote(str(log_dir))}"
+    return command_line("fastai-tbx", "view", str(log_dir))
 
 # %% ../../nbs/probes/closing.ipynb #91824b83
 class ClosingLine(Probe):

@@ -121,7 +121,10 @@ class Ranking:
             rows |= {(split, index): row for index, row in zip(indices, zip(*parts))}
         columns = dict(zip(Suspects.COLUMNS, map(list, zip(*(key + rows[key] for key in top)))))
         measures = " + ".join(head.measure for head in heads)
-        return Suspects(columns, f"the latest {measures}" if measures else "", self._account(), self._reasons())
+        measure = f"the latest {measures}" if measures else ""
+        ranked = max(len(top), sum(int(table.seen.sum()) for table in self.usable().values()))
+        labels = list(self.words or ()) if self.classes else []
+        return Suspects(columns, measure, self._account(), self._reasons(), ranked, labels)
 
     def count_wrong(self) -> tuple[int, int]:
         "About how many labels are wrong, and how many could be judged."

@@ -6,72 +6,109 @@
 __all__ = ['Lineage']
 
 # %% ../../nbs/probes/lineage.ipynb #6e591545
-from typing import NamedTuple
+import os
+import zlib
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from fastai.learner import Learner
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .._console import say
 from .._events import tags
 from .._events.facts import Restored
+from .._observe.model import has_sharded_weights, named_modules, unwrap
 from .._stats.sampling import spread
 from ..probe import Probe
 
 # %% ../../nbs/probes/lineage.ipynb #5e080e24
 _SAMPLE = 64  # values of a tensor
 _FEWEST = 16  # two shorter vectors are often alike by chance
+_ALIKE = 0.5  # the cosine of a matrix with itself after more training; that of a fresh one is near 0
+_REMEMBERED = 200  # epochs, whose checkpoints are recognised
+_SEEN = "model.seen."  # in the memo, before each of their checksums
 
 
 class _Sketch(NamedTuple):
     size: int
-    checksum: float
-    head: list[float]  # of the last weight matrix
+    checksum: float  # released runs hold it, so its sample must stay as it is
+    matrices: list[NDArray[Any]]  # a few values of each of some
 
 
 def _sample(parameter: Tensor) -> Tensor:
     return parameter.detach().flatten()[:: max(parameter.numel() // _SAMPLE, 1)][:_SAMPLE].real.float()
 
 
-def _sketch(model: nn.Module) -> _Sketch | None:
+def _sketch(learn: Learner) -> _Sketch | None:
     "`None` if the model has no plain weights, as when they are lazy or sharded."
-    plain = [p for p in model.parameters() if type(p) is nn.Parameter and p.layout == torch.strided and p.numel()]
+    held = () if has_sharded_weights(learn) else learn.model.parameters()
+    plain = [p for p in held if type(p) is nn.Parameter and p.layout == torch.strided and p.numel()]
     if not plain:
         return None
-    last = [p for p in plain if p.ndim > 1 and p.numel() >= _FEWEST][-1:]
-    samples = [_sample(p).to(plain[0].device) for p in (*last, *spread(plain, 8))]
+    chosen = [p for p in plain if p.ndim > 1 and p.numel() >= _FEWEST][-1:] + spread(plain, 8)
+    samples = [_sample(p).to(plain[0].device) for p in chosen]
     values = np.nan_to_num(torch.cat(samples).tolist(), posinf=0, neginf=0)
-    head = values[: len(samples[0])].tolist() if last else []
-    return _Sketch(sum(p.numel() for p in plain), float(values.sum()), head)
+    parts = np.split(values, np.cumsum(list(map(len, samples)))[:-1])
+    matrices = [part for part, p in zip(parts, chosen) if p.ndim > 1 and len(part) >= _FEWEST]
+    return _Sketch(sum(p.numel() for p in plain), float(values.sum()), matrices)
 
 
-def _is_new(now: _Sketch, memo: dict[str, float]) -> bool:
-    if "model.size" not in memo or now.checksum == memo["model.checksum"]:
+def _follows(now: _Sketch, before: _Sketch) -> bool:
+    "A NaN has been read as 0, so no weight follows from one."
+    if [part.shape for part in now.matrices] != [part.shape for part in before.matrices]:
         return False
-    if now.size != memo["model.size"] or now.checksum == memo["model.first_checksum"]:
-        return True
-    before = [memo.get(f"model.head.{index}", 0.0) for index in range(len(now.head))]
-    lengths = np.linalg.norm(now.head) * np.linalg.norm(before)
-    # A NaN has been read as 0, and says nothing of where a weight came from.
-    return bool(
-        any(before) and any(now.head) and np.dot(now.head, before) <= 0.5 * lengths
-    )  # a cosine of at most a half
+    pairs = zip(now.matrices, before.matrices)
+    return all(np.array_equal(a, b) or a @ b > _ALIKE * np.linalg.norm(a) * np.linalg.norm(b) for a, b in pairs)
 
-# %% ../../nbs/probes/lineage.ipynb #5eeb3d75
+
+def _layers(model: nn.Module) -> int:
+    return zlib.crc32(" ".join(type(module).__name__ for module in named_modules(model).values()).encode())
+
+# %% ../../nbs/probes/lineage.ipynb #6e4fd4c5
+class _Trained(NamedTuple):
+    "What this process knows of a model's object."
+
+    token: int  # the memo of each run that it was the last to train has the same
+    sketch: _Sketch | None
+
+
+_TRAINED: WeakKeyDictionary[nn.Module, _Trained] = WeakKeyDictionary()
+
+
+def _is_the_same(model: nn.Module, now: _Sketch | None, memo: dict[str, float]) -> bool:
+    if memo and not any(key.startswith("model.") for key in memo):
+        return True  # format 1 has nothing to compare with, and its runs have always been continued
+    earlier = _TRAINED.get(model)
+    is_same_object = earlier is not None and earlier.token == memo.get("model.token")
+    if now is None or now.size != memo.get("model.size"):
+        return is_same_object and now is None
+    if is_same_object and now.checksum == memo["model.checksum"]:
+        return True
+    if now.checksum == memo["model.first_checksum"]:  # a seeded or pretrained start
+        return False
+    if now.checksum == memo["model.checksum"] or f"{_SEEN}{now.checksum!r}" in memo:
+        return is_same_object or memo.get("model.layers") in (None, _layers(model))
+    return bool(is_same_object and earlier and earlier.sketch and _follows(now, earlier.sketch))
+
+# %% ../../nbs/probes/lineage.ipynb #721e24d5
 class Lineage(Probe):
     "It comes before the probes that add up a run's fits in the memo."
 
-    quiet, needs_weights = False, True
+    quiet = False
 
     def before_fit(self) -> None:
-        memo, sketch = self.this_run.memo, _sketch(self.learn.model)
-        self._is_new = bool(sketch and self.step and not self.this_fit.first_epoch and _is_new(sketch, memo))
+        memo, model, sketch = self.this_run.memo, unwrap(self.learn.model), _sketch(self.learn)
+        self._is_new = bool(self.step and not self.this_fit.first_epoch and not _is_the_same(model, sketch, memo))
         if self._is_new:
             for key in [key for key in memo if key in ("epochs", "lr", "first_loss") or key.startswith("model.")]:
                 del memo[key]
+        token = _TRAINED[model].token if model in _TRAINED else int.from_bytes(os.urandom(6))
+        memo.update({"model.token": token, "model.layers": _layers(model)})
         self._steps: dict[float, int] = {}  # the last at which the weights had each checksum
-        if sketch:
-            self._remember(sketch)
+        self._remember(sketch)
 
     def before_train(self) -> None:
         "By now every probe is ready to hear a fact."
@@ -85,18 +122,22 @@ class Lineage(Probe):
             )
 
     def after_train(self) -> None:
-        if sketch := _sketch(self.learn.model):
-            self._remember(sketch)
+        self._remember(_sketch(self.learn))
 
     def after_fit(self) -> None:
-        if not (sketch := _sketch(self.learn.model)):
-            return
-        if sketch.checksum != self.this_run.memo.get("model.checksum") and sketch.checksum in self._steps:
+        sketch = _sketch(self.learn)
+        if sketch and sketch.checksum != self.this_run.memo.get("model.checksum") and sketch.checksum in self._steps:
             self.log({Restored.tag(): Restored(self._steps[sketch.checksum])})
         self._remember(sketch)
 
-    def _remember(self, sketch: _Sketch) -> None:
+    def _remember(self, sketch: _Sketch | None) -> None:
+        memo = self.this_run.memo
+        _TRAINED[unwrap(self.learn.model)] = _Trained(int(memo["model.token"]), sketch)
+        if sketch is None:
+            return
         self._steps[sketch.checksum] = self.step
-        self.this_run.memo.setdefault("model.first_checksum", sketch.checksum)
-        head = {f"model.head.{index}": value for index, value in enumerate(sketch.head)}
-        self.this_run.memo.update({"model.size": sketch.size, "model.checksum": sketch.checksum, **head})
+        memo.setdefault("model.first_checksum", sketch.checksum)
+        memo[f"{_SEEN}{sketch.checksum!r}"] = self.step
+        memo.update({"model.size": sketch.size, "model.checksum": sketch.checksum})
+        for key in [key for key in memo if key.startswith(_SEEN)][:-_REMEMBERED]:
+            del memo[key]

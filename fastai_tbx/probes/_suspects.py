@@ -6,18 +6,21 @@
 __all__ = ['SPLITS', 'Items', 'read_items', 'samples_of', 'show']
 
 # %% ../../nbs/probes/suspects.ipynb #45d6f8fb
+import math
 from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
 from fastai.learner import Learner
 
-from .._observe import loaders
+from .._events.facts import item_key
+from .._observe import kinds, loaders
 from .._pictures.values import Sample
 from .._reading.reader import Reader, as_batch
 from .._reading.reading import Reading
 from .._twin.kept import Batch
 from .._twin.twin import twin_of
+from ._at_hand import at_hand
 from ._decoding import decoded, decoder
 from ._items import Item, item_of
 
@@ -45,24 +48,32 @@ def read_items(learn: Learner, reading: Reading, frame: pd.DataFrame) -> Items:
 
 
 def _captioned(sample: Sample, row: Any, has_labels: bool) -> Sample:
-    if has_labels:  # the table's prediction is the latest, and a kept row may be older
+    is_numeric = not sample.targets and isinstance(row.target, float) and not math.isnan(row.target)
+    if has_labels or is_numeric:  # the table's prediction is the latest, and a kept row may be older
         sample.targets, sample.predictions = {"target": row.target}, {"prediction": row.prediction}
-        sample.right = row.target == row.prediction
+        sample.right = row.target == row.prediction if has_labels else None
     sample.notes = {"item": str(row.item), "split": row.split, "score": f"{row.score:.3g}"}
     return sample
 
 
-def samples_of(learn: Learner, frame: pd.DataFrame, items: Items, has_labels: bool) -> list[Sample]:
-    "A sample for each row of `frame` that is among `items`."
+def samples_of(
+    learn: Learner, frame: pd.DataFrame, items: Items, has_labels: bool, n_inp: int = 0
+) -> dict[str, Sample]:
+    "A sample for each row of `frame` that is among `items`, by `item_key`. With `n_inp`, also for those at hand."
     rows, samples = dict(zip(zip(frame.split, frame["index"]), frame.itertuples())), dict[tuple[str, int], Sample]()
     for ds_idx, split in enumerate(SPLITS):
-        if keys := [key for key in rows if key[0] == split and key in items]:
-            with decoder(learn, loaders.local(learn.dls[ds_idx])) as dl:
-                for key in keys:
-                    items[key].index = key[1]
-                found = decoded(learn, dl, [items[key] for key in keys])
-                samples |= {key: _captioned(sample, rows[key], has_labels) for key, sample in zip(keys, found)}
-    return [samples[key] for key in rows if key in samples]
+        if not (indices := [index for its_split, index in rows if its_split == split]):
+            continue
+        with decoder(learn, loaders.local(learn.dls[ds_idx])) as dl:
+            is_table = kinds.is_a(dl.dataset, kinds.TABULAR)
+            found = at_hand(dl.dataset, indices, n_inp) if n_inp else {}
+            # A kept item is augmented, but only it has a mask or a sequence to show beside its input.
+            kept = [i for i in indices if (split, i) in items and not (i in found and (has_labels or is_table))]
+            for index in kept:
+                items[split, index].index = index
+            found |= dict(zip(kept, decoded(learn, dl, [items[split, index] for index in kept])))
+        samples |= {(split, i): _captioned(sample, rows[split, i], has_labels) for i, sample in found.items()}
+    return {item_key(*key): samples[key] for key in rows if key in samples}
 
 
 def show(samples: list[Sample]) -> pd.DataFrame | None:

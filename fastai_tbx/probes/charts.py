@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._events import summaries, tags
+from .._events.facts import Confusion
 from .._observe import budget
 from .._observe.loaders import own_rows
 from .._observe.tensors import unobserved
@@ -22,6 +23,7 @@ from ..probe import Probe
 
 # %% ../../nbs/probes/charts.ipynb #14b641d4
 _SHOWN, _MAX_CLASSES, _THRESHOLDS = 25, 1000, 127
+_ON_THE_PAGE = 50  # classes of a matrix, or else its commonest confusions
 _POSITIONS = 2**14  # of each item, for the PR curves
 _PIECE = budget.SCRATCH // 32  # values; each needs its probability, its bucket and its weight
 _OUTCOMES = ["true positive", "false negative", "false positive", "true negative"]
@@ -59,9 +61,22 @@ class _Counts:
         self.curves.view(-1).scatter_add_(0, buckets.flatten(), weight.expand_as(buckets).flatten())
 
 # %% ../../nbs/probes/charts.ipynb #88c45fc0
-def _most_confused(matrix: NDArray[Any], multi: bool) -> NDArray[Any]:
+def _most_confused(matrix: NDArray[Any], multi: bool, most: int = _SHOWN) -> NDArray[Any]:
     errors = matrix[:, 1:3].sum(1) if multi else matrix.sum(0) + matrix.sum(1) - 2 * matrix.diagonal()
-    return np.sort(np.argsort(-errors, kind="stable")[:_SHOWN])
+    return np.sort(np.argsort(-errors, kind="stable")[:most])
+
+
+def _for_the_page(matrix: NDArray[Any], names: list[str], multi: bool, note: str) -> Confusion:
+    if multi:
+        shown = _most_confused(matrix, multi, _ON_THE_PAGE)
+        return Confusion(len(names), [names[i] for i in shown], _OUTCOMES, matrix[shown].tolist(), [], note)
+    cells = np.argwhere(matrix)
+    cells, totals = cells[cells[:, 0] != cells[:, 1]], matrix.sum(1)
+    worst = cells[np.argsort(-matrix[tuple(cells.T)], kind="stable")[:_ON_THE_PAGE]]
+    commonest = [(names[i], names[j], int(matrix[i, j]), int(totals[i])) for i, j in worst]
+    if len(names) > _ON_THE_PAGE:
+        return Confusion(len(names), commonest=commonest, note=note)
+    return Confusion(len(names), names, names, matrix.tolist(), commonest, note)
 
 # %% ../../nbs/probes/charts.ipynb #468e5e36
 class ClassificationCharts(Probe):
@@ -128,4 +143,5 @@ class ClassificationCharts(Probe):
             matrix[shown] if multi else matrix[np.ix_(shown, shown)], names, _OUTCOMES if multi else names, title
         )
         pr = [summaries.pr_curve(tags.PR + name, curves[i, 1], curves[i, 0]) for i, name in zip(shown, names)]
-        self.log({}, [summaries.picture(tags.CONFUSION, image), *pr])
+        data = summaries.fact(tags.SHOWN + tags.CONFUSION, vars(_for_the_page(matrix, every_name, multi, note)))
+        self.log({}, [summaries.picture(tags.CONFUSION, image), data, *pr])

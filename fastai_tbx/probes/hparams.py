@@ -10,23 +10,20 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from fastai.callback.core import TrainEvalCallback
-from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import ParamScheduler
-from fastai.learner import CastToTensor, Learner, Recorder
-from fastai.optimizer import OptimWrapper
+from fastai.learner import Learner
 from fastai.text.models.awdlstm import AWD_LSTM
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._events import summaries
 from .._loop.fit import rare
-from .._loop.shadow import LoopCallback
 from .._observe import compat, loaders
 from .._observe.model import find_cb, precision, unwrap
 from .._observe.tensors import tensors
 from .._reading.classes import name_of
 from ..probe import Probe
+from ._recipe import optimizer_name, own_callbacks
 
 # %% ../../nbs/probes/hparams.ipynb #583edb7b
 def _largest(values: Any) -> float:
@@ -61,12 +58,6 @@ def _arch(learn: Learner, model: nn.Module) -> str:
     from_timm = config.get("architecture") if isinstance(config, dict) else None
     return name_of(vars(learn).get("arch", from_timm or type(core)))
 
-
-def _callbacks(learn: Learner) -> str:
-    "Less those that every fit has, ours, and the scheduler, which has its own column."
-    usual = TrainEvalCallback, Recorder, CastToTensor, ProgressCallback, ParamScheduler, LoopCallback
-    return ", ".join(sorted({type(cb).__name__ for cb in learn.cbs if not isinstance(cb, usual)})) or "none"
-
 # %% ../../nbs/probes/hparams.ipynb #c5932029
 def _of_learner(learn: Learner) -> dict[str, Any]:
     model = unwrap(learn.model)
@@ -76,11 +67,11 @@ def _of_learner(learn: Learner) -> dict[str, Any]:
         "parameters": sum(p.numel() for p in model.parameters() if not is_lazy(p)),
         "batch_size": loaders.batch_items(learn.dls.train),
         "loss_func": name_of(learn.loss_func),
-        "optimizer": name_of(type(learn.opt.opt) if isinstance(learn.opt, OptimWrapper) else learn.opt_func),
+        "optimizer": optimizer_name(learn),
         "schedule": _schedule(learn),
         "wd": _peak(learn, "wd"),
         "precision": precision(learn),
-        "train_cbs": _callbacks(learn),
+        "train_cbs": ", ".join(sorted({type(cb).__name__ for cb in own_callbacks(learn)})) or "none",
         **{name: size for name, size in sizes.items() if size},
     }
 
@@ -93,6 +84,8 @@ def _shape(seen: set[tuple[tuple[int, ...], ...]]) -> str:
 # %% ../../nbs/probes/hparams.ipynb #58c75fa7
 class HParams(Probe):
     """Write the architecture, loss, optimizer, schedule, callbacks and the data's sizes to the HParams tab.
+
+    With it, the run also gets the fuller record that `Run.setup` gives back.
 
     Args:
         hparams: Your own, which replace ours of the same name.

@@ -8,6 +8,7 @@ __all__ = ['ItemLosses']
 # %% ../../nbs/probes/item_losses.ipynb #86f73fac
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._events import tags
-from .._events.facts import LabelNoise, Spoiled, Suspects
+from .._events.facts import LabelNoise, Spoiled, Suspects, item_key
 from .._loop.fit import rare
 from .._loop.member import positive
 from .._observe import loaders
@@ -34,7 +35,8 @@ from ._items import current_item
 from ._suspects import SPLITS
 
 # %% ../../nbs/probes/item_losses.ipynb #7f30fc35
-_SAVED, _PICTURED, _NAMED = 1000, 9, 5  # items
+_SAVED, _NAMED = 1000, 5  # items
+_ON_THE_PAGE, _KEPT, _IN_TENSORBOARD = 36, 24, 9  # items that are shown; only so many are kept as they pass
 _PADDING = -1  # the index of a row that DDP repeats to fill the last batch
 _UNCOLLECTED = 1000  # batches
 _UNKNOWN = "the order in which its loader gives the items is not known"
@@ -88,7 +90,7 @@ class ItemLosses(Probe):
         elif table and (table.dataset is not dataset or len(table.met) != len(dataset)):
             del ranking.tables[self._split]
         # Rows of the present suspects are kept as they pass, since the dataset may not be read for a picture.
-        leading = ranking.top(2 * _PICTURED) if self.this_run.log_dir else []
+        leading = ranking.top(_KEPT) if self.this_run.log_dir else []
         self._kept = {key: item for key, item in self._kept.items() if key in leading}
         self._wanted = {index for split, index in leading if split == self._split}
 
@@ -197,12 +199,21 @@ class ItemLosses(Probe):
                 "": "No item is ranked, because the fit's outputs could not be read against its targets."
             }
         if self.this_run.log_dir and not self.this_fit.mail.rank:
-            from fastai_tbx._pictures.samples import summary
-
             fact = ranking.suspects(_SAVED, self._reading.heads)
             self.log({Suspects.tag(): vars(fact), LabelNoise.tag(): LabelNoise(*ranking.count_wrong())})
-            if samples := suspects.samples_of(self.learn, fact.frame().head(_PICTURED), kept, bool(ranking.words)):
-                self.log({}, [summary(tags.SUSPECTS, samples)])
+            self._log_samples(fact.frame().head(_ON_THE_PAGE), kept)
+
+    def _log_samples(self, frame: pd.DataFrame, kept: suspects.Items) -> None:
+        "An item that cannot be shown is missing from TensorBoard's picture, so the others there have their ranks."
+        from fastai_tbx._pictures.samples import for_the_page, summary
+
+        samples = suspects.samples_of(self.learn, frame, kept, bool(self._ranking.words), self.this_fit.n_inp)
+        leading = enumerate(map(item_key, frame.split[:_IN_TENSORBOARD], frame["index"]), 1)
+        ranked = [(rank, samples[key]) for rank, key in leading if key in samples]
+        self.log({}, [for_the_page(tags.SUSPECTS, samples)])
+        if ranked:
+            shown = [replace(sample, notes=sample.notes | {"rank": str(rank)}) for rank, sample in ranked]
+            self.log({}, [summary(tags.SUSPECTS, shown)])
 
     def to_frame(self, split: str | None = None) -> pd.DataFrame:
         """A row for each item that was seen, with the most suspect first; only those of `split` if it is given.
@@ -222,4 +233,4 @@ class ItemLosses(Probe):
             reasons = self._ranking.left_out.values() or ["Fit a learner first."]
             raise ValueError(" ".join(["There are no items to show.", *reasons]))
         items = suspects.read_items(self._source, self._reading, frame)
-        return suspects.show(suspects.samples_of(self._source, frame, items, bool(self._ranking.words)))
+        return suspects.show([*suspects.samples_of(self._source, frame, items, bool(self._ranking.words)).values()])

@@ -157,7 +157,7 @@ class SamplePredictions(Probe):
         return True
 
     def after_epoch(self) -> None:
-        from fastai_tbx._pictures.samples import summary
+        from fastai_tbx._pictures.samples import for_the_page, summary
 
         ds_idx = int(bool(self._fixed or self._kept[1].held))
         dl = loaders.local(self.learn.dls[ds_idx])
@@ -170,4 +170,6 @@ class SamplePredictions(Probe):
             if shown[tags.SAMPLES] and self._log_by_user(shown[tags.SAMPLES], dl):
                 del shown[tags.SAMPLES]
             samples = iter(decoded(self.learn, dl, [item for items in shown.values() for item in items]))
-            self.log({}, [summary(tag, list(islice(samples, len(items)))) for tag, items in shown.items() if items])
+            for tag, items in shown.items():
+                if own := list(islice(samples, len(items))):
+                    self.log({}, [summary(tag, own), for_the_page(tag, dict(enumerate(own)))])
