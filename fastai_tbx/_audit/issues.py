@@ -78,13 +78,12 @@ class Issues:
         _compare_as_typed(scan)
         self._find_broken()
         self.has_answers = self._check_model(ranking)
-        self.scores, is_wrong = np.full(len(self.names), math.nan), np.zeros(len(self.names), bool)
+        self.scores, self.is_wrong = np.full(len(self.names), math.nan), np.zeros(len(self.names), bool)
         if self.has_answers:
             labels = Labels(scan, ranking, self.issue == "")
-            self.scores, is_wrong, self.notes = labels.scores, labels.wrong, self.notes + labels.notes
+            self.scores, self.is_wrong, self.notes = labels.scores, labels.wrong, self.notes + labels.notes
         self._find_copies()
-        self.issue[is_wrong & (self.issue == "")] = "wrong_label"
-        self.is_wrong = is_wrong
+        self.issue[self.is_wrong & (self.issue == "")] = "wrong_label"
 
     def _find_broken(self) -> None:
         scan, blank = self.scan, self.scan.prints.blank()

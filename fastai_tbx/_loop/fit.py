@@ -244,7 +244,7 @@ class Fit:
                 self.deliver(cb, event)
 
     def _around(self, part: Part) -> AbstractContextManager[None]:
-        around: AbstractContextManager[None] = getattr(self, f"_around_{part.value}", nullcontext)()
+        around: AbstractContextManager[None] = getattr(self, f"_around_{part.value}")()
         return around
 
     def _inside(self, part: Part) -> AbstractContextManager[Any]:

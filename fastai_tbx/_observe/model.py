@@ -170,7 +170,7 @@ def autocast_of(learn: Learner) -> tuple[str, torch.dtype] | None:
         amp = copy.copy(amp)
         vars(amp).update(learn=copy.copy(learn), kwargs=dict(amp.kwargs))
         amp.before_fit()
-    mode, device = amp.autocast, next(learn.model.parameters()).device
+    mode, device = amp.autocast, device_of(learn)
     return (mode.device, mode.fast_dtype) if compat.is_enabled(mode) and mode.device == device.type else None
 
 

@@ -33,6 +33,14 @@ def _sources(node: Any) -> list[Any]:
     return [source for source, _ in node.next_functions if source is not None]
 
 
+def _maker(output: Tensor, passed: set[str]) -> Any:
+    "The node that made `output`, before any moves and any of the operations `passed`."
+    node = output.grad_fn
+    while node and len(_sources(node)) == 1 and (_MOVES.fullmatch(name_of(node)) or name_of(node) in passed):
+        node = _sources(node)[0]
+    return node
+
+
 def users_of(tensor: Tensor, stop: Iterable[Any] = ()) -> dict[Any, list[Any]]:
     "Each node that `tensor` was computed from, back to those in `stop`, with the nodes that used its result."
     users: dict[Any, list[Any]] = {tensor.grad_fn: []} if tensor.grad_fn else {}
@@ -63,10 +71,7 @@ _SHAPES = {"Sigmoid", "Softmax", "LogSoftmax", "Relu", "Tanh", "Mul", "Div", "Ad
 
 def is_from_layer(output: Tensor) -> bool:
     "Whether a layer gives `output`, and could make it constant. A difference or an error of outputs is not so."
-    node = output.grad_fn
-    while node and len(_sources(node)) == 1 and (_MOVES.fullmatch(name_of(node)) or name_of(node) in _SHAPES):
-        node = _sources(node)[0]
-    if node is None:
+    if (node := _maker(output, _SHAPES)) is None:
         return False
     has_parameter = any(hasattr(source, "variable") for source in _sources(node))
     return has_parameter or name_of(node) in (*_MULTIPLIES, "CompiledFunction")
@@ -134,7 +139,5 @@ def use_of(output: Tensor, users: dict[Any, list[Any]]) -> Use:
 # %% ../../nbs/reading/autograd.ipynb #aefeb89d
 def may_be_squashed(output: Tensor) -> bool:
     "Whether `output` comes from a sigmoid or softmax, or from compiled code, which could hide one."
-    node = output.grad_fn
-    while node and len(_sources(node)) == 1 and (_MOVES.fullmatch(name_of(node)) or name_of(node) in _ARITHMETIC):
-        node = _sources(node)[0]
+    node = _maker(output, _ARITHMETIC)
     return node is not None and name_of(node) in ("Sigmoid", "Softmax", "CompiledFunction")

@@ -8,7 +8,6 @@ __all__ = ['drawn_by', 'check_has_items', 'digest', 'Piece', 'as_batch', 'Reader
 # %% ../../nbs/reading/reader.ipynb #12085400
 import hashlib
 import pickle
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -29,27 +28,20 @@ from .identity import in_doubt, steps_of, unknown_code
 from .names import lists_of
 
 # %% ../../nbs/reading/reader.ipynb #2e4f00b3
-_PIPELINES = "after_item", "before_batch", "after_batch"
-
-
-def _innermost(dataset: Any) -> Any:
-    return _innermost(dataset.dataset) if isinstance(dataset, data.Subset) else dataset
-
-
 def _as_validation(dl: Any, template: Any) -> None:
     if isinstance(dl, DataLoader) and isinstance(template, DataLoader):
-        for name in _PIPELINES:
+        for name in loaders.PIPELINES:
             if name in vars(template):
                 setattr(dl, name, getattr(template, name))
     elif isinstance(dl, data.DataLoader) and isinstance(template, data.DataLoader):
         dl.collate_fn = template.collate_fn
-    ours, theirs = _innermost(dl.dataset), _innermost(getattr(template, "dataset", None))
-    for pipeline in (*map(vars(dl).get, _PIPELINES), *(lists.tfms for lists in lists_of(ours))):
+    ours, theirs = loaders.innermost(dl.dataset), loaders.innermost(getattr(template, "dataset", None))
+    for pipeline in (*map(vars(dl).get, loaders.PIPELINES), *(lists.tfms for lists in lists_of(ours))):
         if isinstance(pipeline, Pipeline):
             pipeline.split_idx = 1
     if type(ours) is type(theirs) and not lists_of(ours):
         for name, value in getattr(theirs, "__dict__", {}).items():
-            if re.search("transform|tfm|aug", name) and (callable(value) or isinstance(value, bool | None)):
+            if loaders.TRANSFORM_NAME.search(name) and (callable(value) or isinstance(value, bool | None)):
                 vars(ours)[name] = value
     if kinds.is_a(dl, kinds.TSAI_DL):  # which otherwise reads a slice from the first index on
         dl.shuffle, dl.sort = True, False
@@ -137,7 +129,7 @@ class Reader(data.Dataset[list[Piece]]):
         self.is_fastais, self.doubts = isinstance(self.dl, DataLoader), in_doubt(self.dl)
         pads = self.is_fastais and isinstance(self.dl.before_batch, Pipeline) and steps_of(self.dl.before_batch)
         # The twin watches every operator for writes, which is slow. It need not where only a library's code runs.
-        self.has_plain_items = type(_innermost(self.dl.dataset)) is data.TensorDataset
+        self.has_plain_items = type(loaders.innermost(self.dl.dataset)) is data.TensorDataset
         self.has_plain_ending = self.is_fastais and not unknown_code(steps_of(self.dl.after_batch))
         self.may_pad = bool(pads or self.doubts)
 
@@ -207,7 +199,7 @@ class Reader(data.Dataset[list[Piece]]):
             indices = sorted(indices, key=lambda index: -self.dl.res[index])
         size = loaders.batch_items(self.template) or _USUAL_BATCH
         chunks: Any = [indices[start : start + size] for start in range(0, len(indices), size)]
-        count = workers * getattr(getattr(self.template, "fake_l", self.template), "num_workers", 0)
+        count = workers * (loaders.workers(self.template) or 0)
         loaded = (
             data.DataLoader(self, None, sampler=chunks, collate_fn=noop, num_workers=count)
             if count

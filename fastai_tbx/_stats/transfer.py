@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._observe.tensors import unobserved
+from .._observe.tensors import dtype_name, unobserved
 
 # %% ../../nbs/stats/transfer.ipynb #c622725a
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -79,7 +79,7 @@ class Transfer:
             data = self.buffer.numpy(force=True)
         found: list[Any] = [None] * len(self.shapes)
         for group, (dtype, size) in zip(self.groups, self.layout):
-            flat, data, start = data[:size].view(str(dtype).removeprefix("torch.")), data[size:], 0
+            flat, data, start = data[:size].view(dtype_name(dtype)), data[size:], 0
             for index in group:
                 shape = self.shapes[index]
                 found[index] = flat[start : (start := start + shape.numel())].reshape(shape)

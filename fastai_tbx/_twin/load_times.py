@@ -6,7 +6,6 @@
 __all__ = ['load_times']
 
 # %% ../../nbs/twin/load_times.ipynb #9729d95b
-import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
@@ -26,7 +25,6 @@ from .._observe import kinds, loaders
 from .._observe.clock import Clock, rows_of
 
 # %% ../../nbs/twin/load_times.ipynb #38e3d9ea
-_HOLDER = re.compile("transform|tfm|aug")  # in the name of a dataset's attribute
 _BATCHES, _SECONDS = 4, 1.0  # it stops at whichever comes first
 
 
@@ -65,9 +63,8 @@ def _places(dl: Any) -> Iterator[tuple[Any, str, str]]:
             datasets += dataset.datasets if isinstance(dataset, data.ConcatDataset) else [dataset.dataset]
         else:
             held = getattr(dataset, "__dict__", {})
-            yield from (
-                (dataset, name, ITEM_TRANSFORM) for name in held if _HOLDER.search(name) and callable(held[name])
-            )
+            names = filter(loaders.TRANSFORM_NAME.search, held)
+            yield from ((dataset, name, ITEM_TRANSFORM) for name in names if callable(held[name]))
 
 
 def _time_steps(stack: ExitStack, dl: Any, clock: Clock) -> None:

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.utils import data
 
 from .._observe import compat, kinds
-from .._observe.loaders import batch_items, is_shuffled, is_stream, items, local
+from .._observe.loaders import PIPELINES, batch_items, is_shuffled, is_stream, items, local
 from .._observe.parts import part_of_lists
 from .._observe.tensors import map_tensors
 from .._stats.sampling import spread
@@ -84,9 +84,9 @@ def _unaugmented(dataset: Any, rows: list[int]) -> Any:
     return _Part(dataset, rows)
 
 # %% ../../nbs/twin/own_loaders.ipynb #ae6bce27
-def subset_loader(dls: Any, ds_idx: int, limit: int | None, workers: bool = False) -> Any:
-    "An unshuffled loader of at most `limit` evenly spaced items. A stream comes whole."
-    source = dls[ds_idx]
+def subset_loader(dls: Any, limit: int | None, workers: bool = False) -> Any:
+    "An unshuffled loader of at most `limit` evenly spaced training items. A stream comes whole."
+    source = dls[0]
     template = dls[1] if len(dls.loaders) > 1 else source
     is_empty = getattr(template, "n", None) == 0 and not compat.knows_its_types(template)
     if is_empty or not isinstance(template, DataLoader | data.DataLoader):
@@ -137,5 +137,5 @@ def rehearsal_loader(dls: Any, ds_idx: int, limit: int) -> Any:
         shared = {name: getattr(source, name) for name in ("collate_fn", "num_workers", "drop_last", "worker_init_fn")}
         return data.DataLoader(dataset, size, **shared)
     template = dls[1] if kinds.is_a(source, *kinds.WEIGHTED_DLS) else source  # whose weights are for the whole dataset
-    shared = {name: getattr(source, name) for name in ("after_item", "before_batch", "after_batch", "bs", "drop_last")}
+    shared = {name: getattr(source, name) for name in (*PIPELINES, "bs", "drop_last")}
     return template.new(dataset, shuffle=False, get_idxs=None, **shared)

@@ -22,7 +22,7 @@ from .._observe import budget, compat, kinds
 from .._observe.loaders import n_inputs, normalization_of
 from .._observe.tensors import map_tensors, named_tensors, tensors
 from .._pictures.values import Sample, headed
-from .._reading.classes import vocab_of
+from .._reading.classes import labels_of
 from .._reading.heads import CLASSES, VALUES
 from .._reading.names import text_of
 from .._twin.copying import Copier
@@ -94,12 +94,12 @@ def _in_words(learn: Learner, answer: Answer, values: Tensor, named: bool) -> An
         return values
     if values.squeeze().ndim >= 2:
         return TensorMask((values if head.task == CLASSES else values > 0.5).long().where(counted, -1).squeeze())
-    names = (vocab_of(learn, answer.classes, head.target) if named else None) or range(answer.classes)
+    names = (labels_of(learn.dls, answer.classes, head.target) if named else None) or range(answer.classes)
     if head.task == CLASSES:
         return " ".join(str(names[index]) for index in values[counted].tolist()) or "(ignored)"
     flags = (values > 0.5).flatten().tolist()
     if len(flags) == 1:
-        return str((named and vocab_of(learn, 2, head.target) or [0, 1])[flags[0]])
+        return str((named and labels_of(learn.dls, 2, head.target) or [0, 1])[flags[0]])
     return [str(name) for name, on in zip(names, flags) if on]
 
 

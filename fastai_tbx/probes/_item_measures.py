@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._observe import budget, compat
 from .._observe.tensors import unobserved
-from .._reading.classes import vocab_of
+from .._reading.classes import labels_of
 from .._reading.heads import CLASSES, LABELS, Head, Scores, total_item_losses
 from .._stats.label_noise import decoy_labels
 
@@ -125,7 +125,7 @@ class Measures:
         if not self.has_margin:
             return None
         count = self.choices or self.classes
-        labels = vocab_of(learn, count, self.heads[0].target) or range(count)
+        labels = labels_of(learn.dls, count, self.heads[0].target) or range(count)
         return labels if self.choices else [word for label in labels for word in (f"not {label}", str(label))]
 
     def collect(self) -> tuple[NDArray[Any], NDArray[Any]]:

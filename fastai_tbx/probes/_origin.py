@@ -19,7 +19,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from .._observe import compat
-from .._observe.model import ROOT, modules, named_modules, named_parameters, parameters, unwrap
+from .._observe.model import ROOT, modules, named_modules, named_parameters, parameters
 from .._observe.tensors import named_tensors, tensors, unobserved
 from .._observe.watch import Labels, ModuleWatch, OperationWatch
 from .._reading.classes import name_of
@@ -213,7 +213,7 @@ def after_the_step(learn: Learner, bad: list[nn.Parameter]) -> Blame:
 def infer(learn: Learner, loss_is_bad: bool, why: str) -> Blame:
     "The likeliest origin, for a batch that a replay cannot repeat. `why` says what came of the replay."
     if not loss_is_bad:
-        named = named_parameters(unwrap(learn.model)).items()
+        named = named_parameters(learn.model).items()
         name, grad = [(name, p.grad) for name, p in named if p.grad is not None and is_bad(p.grad)][-1]
         detail = f"the gradient of {name} was {describe(grad)}, and {why}"
         return Blame("backward", name.rpartition(".")[0] or ROOT, detail, ADVICE["backward"], traced=False)

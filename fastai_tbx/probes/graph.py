@@ -54,7 +54,7 @@ def export_graph(learn: Learner, log_dir: LogDir | None = None) -> None:
     folder = Folder(new_log_dir() if log_dir is None else log_dir)
     with twin_of(learn, reads=True) as twin:
         twin.evaluate()
-        xb, _ = twin.split(next(iter(subset_loader(twin.learn.dls, 0, 256))))
+        xb, _ = twin.split(next(iter(subset_loader(twin.learn.dls, 256))))
         with GraphRecorder(learn.model, xb) as recorder:
             twin.predict(xb)
     with open_writer(folder) as writer:

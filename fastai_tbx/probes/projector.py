@@ -30,8 +30,8 @@ from ..probe import Probe
 from ._features import MAX_POINTS, FeatureWatch, Points
 
 # %% ../../nbs/probes/projector.ipynb #25c84b5b
-def _find(learn: Learner, layer: nn.Module | str | None) -> nn.Module | None:
-    return None if layer is None else next(iter(select(learn.model, layer)))
+def _watch_on(learn: Learner, layer: nn.Module | str | None) -> FeatureWatch:
+    return FeatureWatch(learn.model, None if layer is None else next(iter(select(learn.model, layer))))
 
 # %% ../../nbs/probes/projector.ipynb #bb97973b
 class _Projector(Probe):
@@ -44,7 +44,7 @@ class _Projector(Probe):
         self.layer = layer
 
     def check(self) -> None:
-        _find(self.learn, self.layer)
+        _watch_on(self.learn, self.layer)
 
     def before_fit(self) -> None:
         self._kept = Kept(0 if batches(self.learn.dls[1]) or has_sharded_weights(self.learn) else MAX_POINTS)
@@ -57,7 +57,7 @@ class _Projector(Probe):
         if fit.training:
             self._kept.add(learn, fit.batch)
             return None
-        self._watching = FeatureWatch(learn.model, _find(learn, self.layer))
+        self._watching = _watch_on(learn, self.layer)
         return self._watching
 
     def after_loss(self) -> None:
@@ -74,7 +74,7 @@ class _Projector(Probe):
             with twin_of(learn) as twin:
                 twin.evaluate()
                 for _, xb, yb in self._kept.for_twin(twin):
-                    with FeatureWatch(learn.model, _find(learn, self.layer)) as watch:
+                    with _watch_on(learn, self.layer) as watch:
                         pred = twin.predict(xb)
                     points.add(twin.learn, watch, xb, yb, self.this_fit.reading.scores(pred, yb))
         points.write(self.writer, self.step)
@@ -99,7 +99,7 @@ class TensorBoardProjectorCallback(LoopCallback):
     def _inside(self, part: Part) -> Iterator[None]:
         learn = self.learn
         if part is Part.BATCH and self._points:
-            with eager(), FeatureWatch(learn.model, _find(learn, self.layer)) as watch:
+            with eager(), _watch_on(learn, self.layer) as watch:
                 yield
             self._points.add(learn, watch, learn.xb, learn.yb, declared_scores(learn))
         elif part is Part.VALIDATE and self.run and "gather_preds" in vars(learn):

@@ -39,7 +39,7 @@ def _evaluate(learn: Learner, limit: int | None) -> list[Any]:
     with twin_of(learn, reads=True) as twin:
         twin.evaluate()
         view, seen = twin.learn, 0  # what the metrics read
-        view.dl = subset_loader(view.dls, 0, limit, workers=True)
+        view.dl = subset_loader(view.dls, limit, workers=True)
         for batch in view.dl:
             view.xb, view.yb = twin.split(batch)
             if not view.yb:

@@ -32,7 +32,7 @@ COMPARED = 1024  # rows, for the checks on columns
 
 
 def _is_augmented(dl: Any) -> bool:
-    pipelines = (getattr(loaders.local(dl), name, None) for name in ("after_item", "before_batch", "after_batch"))
+    pipelines = (getattr(loaders.local(dl), name, None) for name in loaders.PIPELINES)
     return any(isinstance(step, RandTransform) for pipeline in pipelines for step in getattr(pipeline, "fs", ()))
 
 

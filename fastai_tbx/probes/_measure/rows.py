@@ -77,7 +77,7 @@ class Sketches(Rows):
     def __init__(self, limit: int, pad: int | None) -> None:
         super().__init__()
         self.limit, self.pad = limit, pad
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of one item; empty if it varies
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of one item; `(-1,)` if it varies
         self.floats: set[str] = set()
         self.answers = Rows()  # a few of each item's targets
 

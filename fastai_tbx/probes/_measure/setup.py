@@ -40,8 +40,7 @@ from .wiring import wiring
 
 # %% ../../../nbs/probes/measure/setup.ipynb #671f481c
 _DROPOUTS = compat.Dropout | RNNDropout
-_NEED_ENDINGS = "output_mismatch", "target_mismatch"
-_NEED_BASELINE = *_NEED_ENDINGS, "random_in_eval", "batch_mixing", "sees_future"
+_NEED_BASELINE = "output_mismatch", "target_mismatch", "random_in_eval", "batch_mixing", "sees_future"
 
 
 def _rows_are_items(dl: Any, xb: tuple[Any, ...], yb: tuple[Any, ...]) -> bool:

@@ -22,7 +22,7 @@ from ..._reading.classes import metric_name
 from ..._reading.heads import CLASSES, LABELS, VALUES, Head, Scores
 from ..._twin.twin import twin_of
 from ...probe import Probe
-from .metrics import can_try, is_own, judges_of, sure_output
+from .metrics import can_try, is_own, judges_of, score_of, sure_output
 
 _MOST_BATCHES, _MOST_ITEMS = 64, 1024
 _BOLDER = 1.5  # is added to a logit, as a threshold of 0.18 in place of 0.5 would
@@ -75,31 +75,28 @@ def _in_form(form: Any, values: Tensor) -> Any:
 
 
 def _column(view: Learner, metric: Any, kept: _Predictions, like: tuple[Any, Any]) -> Column:
-    def score(output: Tensor, target: Tensor = kept.target, sizes: list[int] | None = None) -> float:
-        metric.reset()
-        for parts in zip(output.split(sizes or len(output)), target.split(sizes or len(target))):
-            view.pred, view.yb = map(_in_form, like, parts)
-            metric.accumulate(view)
-        return math.nan if metric.value is None else float(np.asarray(metric.value, float).mean())
+    def score(output: Tensor, target: Tensor = kept.target, sizes: list[int] | int = kept.sizes) -> float:
+        batches = zip(output.split(sizes), target.split(sizes))
+        return score_of(view, metric, *(map(_in_form, like, batch) for batch in batches))
 
     output, scores, column = kept.output, kept.scores, Column(metric_name(metric))
     (column.accuracy, column.accuracy_of_all), column.top_accuracy = kept.accuracies(), kept.top_accuracy()
-    column.by_batch, column.misplaced = score(output, sizes=kept.sizes), score(output[kept.order], sizes=kept.sizes)
-    column.perfect = score(perfect := kept.answering(scores.target), sizes=kept.sizes)
-    column.cares = not math.isclose(score(perfect[kept.order], sizes=kept.sizes), column.perfect, rel_tol=1e-4)
-    column.constant = score(kept.answering(_constant(scores)), sizes=kept.sizes)
+    column.by_batch, column.misplaced = score(output), score(output[kept.order])
+    column.perfect = score(perfect := kept.answering(scores.target))
+    column.cares = not math.isclose(score(perfect[kept.order]), column.perfect, rel_tol=1e-4)
+    column.constant = score(kept.answering(_constant(scores)))
     if (
         kept.head.task == LABELS
         and is_own(metric)
-        and math.isclose(score(output * (1 + 1e-5), sizes=kept.sizes), column.by_batch, rel_tol=1e-7)
+        and math.isclose(score(output * (1 + 1e-5)), column.by_batch, rel_tol=1e-7)
     ):
-        column.decided = score(kept.answering(scores.predictions()), sizes=kept.sizes)
+        column.decided = score(kept.answering(scores.predictions()))
     if kept.head.task == LABELS:
         raised = (output.logit(1e-6) + _BOLDER).sigmoid() if kept.head.squashed else output + _BOLDER
-        column.bolder = score(raised, sizes=kept.sizes)
-    column.pooled, random = score(output), np.random.default_rng(0)
+        column.bolder = score(raised)
+    column.pooled, random = score(output, sizes=len(output)), np.random.default_rng(0)
     halves = (torch.from_numpy(random.permutation(len(output))[: len(output) // 2]) for _ in range(_HALVES))
-    column.margin = 2 * float(np.std([score(output[rows], kept.target[rows]) for rows in halves], ddof=1))
+    column.margin = 2 * float(np.std([score(output[rows], kept.target[rows], len(rows)) for rows in halves], ddof=1))
     return column
 
 # %% ../../../nbs/probes/measure/table.ipynb #0bbc3ae9

@@ -141,7 +141,7 @@ def _spread(values: Tensor) -> float:
 
 
 def wiring(
-    learn: Learner, output: Output, ending: Ending, given: tuple[Any, ...], layer: str = "", is_dropout: bool = False
+    learn: Learner, output: Output, ending: Ending, given: tuple[Any, ...], layer: str, is_dropout: bool
 ) -> Wiring:
     "`ending` is the twin's, `given` the loader's batch, and `layer` the last that ran."
     head, values = output.head, output.values.float()
