@@ -100,18 +100,31 @@ def limits(check: Check) -> list[tuple[str, str, str]]:
 
 def _section(check: Check) -> list[str]:
     lines = [f"## {check.kind}", "", inspect.getdoc(check) or "", ""]
-    lines += [f"- It may be meant when {check.may_be_meant}."] if check.may_be_meant else []
-    lines += [f"- It can explain {', '.join(f'`{kind}`' for kind in check.explains)}."] if check.explains else []
-    lines += [f"- Its notebook is [{check.kind}](../nbs/checks/{check.kind}.ipynb).", ""]
+    lines += [f"It may be meant when {check.may_be_meant}."] if check.may_be_meant else []
+    lines += [f"It can explain {', '.join(f'`{kind}`' for kind in check.explains)}."] if check.explains else []
+    lines += [f"Its notebook is [{check.kind}](../nbs/checks/{check.kind}.ipynb).", ""]
     if rows := [f"| `{name}` | {value} | {reason} |" for name, value, reason in limits(check)]:
         lines += ["| Limit | Value | Reason |", "|---|---|---|", *rows, ""]
     return lines
+
+
+_TERMS = """The sections use these terms:
+
+- A *constant* is the best prediction that ignores the input, such as the commonest class or the mean target.
+- A *simple model* is a linear model or a vote of the nearest items, fitted to a sample of the data.
+- A model's *score* is the share of a constant's errors that it avoids.
+- A model is *poor* if it is no better than a constant, or if a simple model clearly beats it. It is
+  [*weak*](diagnosis.md#a-weak-model) if it is poor, or if it saves under half of a constant's loss.
+- The gradient *promises* the fall in the loss that a step would give if the slope did not change along it.
+
+In a table of limits, the reason reads on from the value, as in "0.05 of the scores"."""
 
 
 def manual() -> str:
     checks = with_built_in()
     lines = ["# Kinds of finding", "", "`make export` writes this page from the notebooks in `nbs/checks/`."]
     lines += ["A limit is a judgement that has been tried on [the study](diagnosis.md#the-study), and may change.", ""]
+    lines += [_TERMS, ""]
     lines += ["| Kind | Meaning | Gravest level | In `checkup` |", "|---|---|---|---|"]
     for check in checks:
         meaning, early = (inspect.getdoc(check) or "").partition("\n")[0], "yes" if check.before_training else "no"

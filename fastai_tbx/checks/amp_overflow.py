@@ -23,7 +23,7 @@ class AmpOverflow(Check):
     explains, chart = ["not_learning"], tags.LOSS_SCALE
 
     LOWEST = 2  # a scale this low no longer keeps small gradients from vanishing
-    FALL = 64  # times, so that a scale that was set low does not count
+    FALL = 64  # times lower than it began, so that a scale that was set low does not count
     SKIPPED = 0.05  # of the steps; a sound scaler skips one in 2,000
     FEWEST_SKIPPED = 5  # steps, since a short fit may skip a few as its gradients grow
 

@@ -29,9 +29,13 @@ from ..check import Check
 class AugmentationMismatch(Check):
     """A transform contradicts the targets, or pushes them out of the picture.
 
-    Training is augmented, and its inputs tell far less about the targets than validation's do, so that a simple model
-    of the validation items alone beats the trained one. Or many of fastai's points or boxes lie outside their pictures.
-    Or the items have another size in the second epoch, as when a transform works in place; without harm, a note.
+    It is found in any of these cases:
+
+    - The augmented training inputs tell far less about the targets than validation's inputs do. A simple model that
+      sees only the validation items then beats the trained one.
+    - Many of fastai's points or boxes lie outside their pictures.
+    - The items' values are larger or smaller in the second epoch, as when a transform works in place. If that does no
+      harm, it is only a note.
     """
 
     probes = [BASELINE_MEASURES, DATA_MEASURES]
@@ -39,9 +43,9 @@ class AugmentationMismatch(Check):
     explains = ["split_mismatch", "rate_too_high", "dead_units", "stalled", "not_learning", "overfitting"]
 
     OUTSIDE = 0.15  # of the points; a zoom or a rotation moves a few out
-    LESS = 0.25  # of a constant's errors; sound flips and shifts cost a simple model less, or the trained one nothing
+    LESS = 0.25  # of a constant's errors; a sound flip or shift costs a simple model less, or the trained one nothing
     BEHIND = 0.7  # of the simple model's score; a sound but short fit on augmented items may be somewhat behind
-    BEHIND_BOTH = 0.85  # of it, if a simple model of the augmented items fails in validation too
+    BEHIND_BOTH = 0.85  # of that score, if a simple model of the augmented items fails in validation too
     DRIFT = 2  # times as large or as small; two samples of the same items differ by far less
     RECUR = 0.8  # of the training inputs come again in the next epoch, unless they are augmented
 

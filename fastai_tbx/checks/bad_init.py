@@ -18,8 +18,8 @@ from ..check import Check
 class BadInit(Check):
     """The weights start badly.
 
-    The units of a layer start identical, and still are after an epoch, and the model is weak. Or the first outputs
-    are enormous, and the model ends poor.
+    The units of a layer start identical, they are still identical after an epoch, and the model is weak. Or the first
+    outputs are enormous, and the model ends poor.
     """
 
     probes = [
@@ -34,7 +34,7 @@ class BadInit(Check):
     ]  # fmt: skip
 
     ENORMOUS = 10  # times a constant's loss on the first batch; a usual initialiser gives about the same
-    LARGE = 5  # times the targets' size, or 1, is that of the first outputs, so they and not the targets are the cause
+    LARGE = 5  # times the targets' size, or times 1; first outputs so large are the cause, and not the targets
 
     def judge(self, fit: Record) -> Finding | None:
         names = fit.fact("facts/SameUnits").get("weights")

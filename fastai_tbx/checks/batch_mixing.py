@@ -15,8 +15,8 @@ from ..check import Check
 class BatchMixing(Check):
     """An item's output depends on the others in its batch.
 
-    Replacing the other items changes it, in eval mode. It cannot be checked if an input lacks a row for each item, as
-    the offsets of an `EmbeddingBag` and the edges of a graph do.
+    In eval mode, an item's output changes when the other items are replaced. This cannot be checked unless every input
+    has a row for each item. The offsets of an `EmbeddingBag` and the edges of a graph do not.
     """
 
     level, probes, before_training = ERROR, [SETUP_MEASURES], True
@@ -24,7 +24,7 @@ class BatchMixing(Check):
     explains = ["not_learning", "overfitting", "split_mismatch in validation set"]
 
     MOVED = 0.005  # of the difference between two items' outputs; half precision rounds by less
-    SLIGHT = 0.05  # likewise; a quantizer that takes its range from the batch moves them by less, so that is a note
+    SLIGHT = 0.05  # of that difference; less, as from a quantizer that takes its range from the batch, is a note
 
     def judge(self, fit: Record) -> Finding | None:
         seen = fit.fact(Behaviour)

@@ -22,9 +22,13 @@ _UNKNOWN = re.compile(r"\W*(xx)?unk\W*", re.IGNORECASE)  # as fastai's and Huggi
 class ConstantInput(Check):
     """The inputs say nothing.
 
-    Nearly all items are equal, an epoch repeats a few items, or most tokens are one token; that is a note if it is a
-    known one, and the model learns. So too if the sequences end in a long run of padding, and the model is at chance;
-    or if one input, such as a blank picture, stands for many items of different classes.
+    It is found in any of these cases:
+
+    - Nearly all items are equal.
+    - An epoch repeats a few items.
+    - Most tokens are one token. That is only a note if it is not the unknown token, and the model learns.
+    - The sequences end in a long run of padding, and the model is no better than chance.
+    - One input, such as a blank picture, stands for many items of different classes.
     """
 
     level, probes, before_training = ERROR, [DATA_MEASURES], True
@@ -34,10 +38,10 @@ class ConstantInput(Check):
         "vanishing_gradients", "stalled", "not_learning", "overfitting",
     ]  # fmt: skip
 
-    ALIKE = 0.9  # of the items are equal; rare events can make a sound majority
+    ALIKE = 0.9  # of the items are equal; where events are rare, most items may rightly be equal
     ONE_TOKEN = 0.75  # of the tokens; the commonest word of a language has under a tenth
     REPEATED = 0.05  # of an epoch's items are distinct; oversampling leaves far more
-    PADDING = 0.4  # of a sequence; the usual batch of sorted texts has far less
+    PADDING = 0.4  # of a sequence is padding; the usual batch of sorted texts has far less
     FEWEST = 16  # items; fewer may be equal by chance
 
     def judge(self, fit: Record) -> Iterator[Finding]:

@@ -15,8 +15,8 @@ from ..check import Check
 class Crashed(Check):
     """The fit ended in an exception.
 
-    Ctrl-C, and a callback that stops the fit, are no crash. A process that is killed cannot record anything, so its
-    run stays `running`.
+    It is no crash if Ctrl-C or a callback stops the fit. A process that is killed cannot record anything, so its run
+    stays `running`.
     """
 
     level, whole_fit = ERROR, True

@@ -21,16 +21,20 @@ from ..check import Check
 class CutShort(Check):
     """There were no steps, or far fewer than planned.
 
-    The training loader gave no batch; no step changed the weights; or most of each epoch's batches or steps were
-    skipped, and the model is weak. So too if a callback stopped the fit while its validation loss was still falling.
+    It is found in any of these cases:
+
+    - The training loader gave no batch.
+    - No step changed the weights.
+    - Most of each epoch's batches or steps were skipped, and the model is weak.
+    - A callback stopped the fit while its validation loss was still falling.
     """
 
     probes, whole_fit = [COURSE_MEASURES, DATA_MEASURES, BASELINE_MEASURES], True
     may_be_meant = "the fit is a trial run"
     explains = ["stalled", "not_learning", "weights_not_loaded"]
 
-    DONE = 0.25  # of the batches; a callback that skips bad ones skips far fewer
-    STILL_FALLING = 0.04  # of the validation loss in the last epoch; a fit that has run its course gains less
+    DONE = 0.25  # of the batches at most were done; a callback that skips bad ones skips far fewer
+    STILL_FALLING = 0.04  # of the validation loss is shed in the last epoch; a fit that has run its course gains less
 
     def judge(self, fit: Record) -> Finding | None:
         course, end = fit.fact(Course), fit.optional(FitEnd) or FitEnd()

@@ -21,16 +21,16 @@ from ..check import Check
 class DeadUnits(Check):
     """So many units never fire that the model suffers.
 
-    Most units of a layer are zero for whole batches through the second half of the fit, few are left, and the model is
-    weak. If enough are left, or the model is good, it is a note.
+    Through the second half of the fit, most units of a layer are zero for whole batches. It is a warning if few units
+    are left and the model is weak, and otherwise a note.
     """
 
     probes, chart = [SETUP_MEASURES, DATA_MEASURES, BASELINE_MEASURES], tags.ACT_DEAD
     explains = ["vanishing_gradients", "stalled", "not_learning"]
 
     MOST = 0.7  # of a layer's units; a sound ReLU layer may lose a half
-    NEARLY_ALL = 0.9  # of them leave a bottleneck, whatever the width
-    FEWEST_LEFT = 8  # units; fewer are a bottleneck too
+    NEARLY_ALL = 0.9  # of the units; if so many are dead, the layer is a bottleneck, whatever its width
+    FEWEST_LEFT = 8  # live units; fewer are a bottleneck too
     WEAK = 0.5  # of a constant's loss is saved on the training set; a better model has enough units left
 
     def judge(self, fit: Record) -> Finding | None:

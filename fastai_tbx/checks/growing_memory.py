@@ -31,8 +31,8 @@ class GrowingMemory(Check):
 
     level, whole_fit = NOTE, True
 
-    EPOCHS = 4  # which give three spans
-    STEP = 0.016  # MB on the host; the `Recorder` keeps a tensor for each step, which costs up to half of this
+    EPOCHS = 4  # epochs, which give three spans to compare
+    STEP = 0.016  # MB a step on the host; the `Recorder` keeps a tensor for each step, which costs up to half of this
     HOST = 16  # MB in a span; the allocator's own moves are smaller, or do not repeat
     DEVICE = 4  # MB in a span; a last batch of another size makes less difference
 

@@ -21,16 +21,22 @@ _RESPLIT = "Split first, by source or group, and only then oversample or augment
 class Leakage(Check):
     """Validation is not a fair test.
 
-    Validation items, near copies of them, or overlapping windows are in training; the weights change in validation;
-    one column explains the target and no other comes close; or a causal model's targets are its inputs. The same inputs
-    with other targets are a note. A leak through a derived column, such as a group's mean target, is not found.
+    It is found in any of these cases:
+
+    - The training set has validation items, near copies of them, or windows that overlap them. If the same inputs have
+      other targets there, it is only a note.
+    - The weights change during validation.
+    - One column explains the target, and no other comes close.
+    - A causal model's targets are its own inputs.
+
+    A leak through a derived column, such as a group's mean target, is not found.
     """
 
     level, probes, before_training, lasting = ERROR, [SETUP_MEASURES, DATA_MEASURES, COURSE_MEASURES], True, True
     may_be_meant = "a column that gives the answer will really be known in advance"
 
-    SHARED = 0.1  # of the validation items; honest data has a few duplicates
-    CHANCE = 3  # times the overlap that so few possible inputs would give is allowed besides
+    SHARED = 0.1  # of the validation items are in training too; honest data has a few duplicates
+    CHANCE = 3  # times the overlap that chance would give, among few possible inputs, is allowed on top of that
     DISTINCT = 5  # shared items at least; one blank item may well be in both splits many times
     VARIED = 0.02  # of the shared items at least are distinct, for the same reason
     OTHER = 0.9  # of the shared inputs have other targets, so their answers have not leaked
@@ -38,8 +44,8 @@ class Leakage(Check):
     NEAR = 0.3  # of the validation items have a near copy; fewer occur in clustered data
     GROUPED = 0.33  # of them lie in a tight group; pictures of one small object on noise reach a quarter
     UNEXPLAINED = 0.01  # of the target's variation is left by one column; real predictors leave more
-    EXACT = 1e-6  # is left, which is rounding
-    RUNNER_UP = 30  # times as much is left by the next column; in a slow series the last two values tell about the same
+    EXACT = 1e-6  # of that variation is no more than rounding
+    RUNNER_UP = 30  # times as much is left by the next best column; in a slow series the last two values tell alike
     MOVED = 0.005  # of the difference between two items' outputs; half precision rounds by less
     RECUR = 0.25  # of the training inputs come again in the next epoch; flips alone leave a half
 

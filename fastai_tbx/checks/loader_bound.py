@@ -64,8 +64,8 @@ _DOINGS = {
 class LoaderBound(Check):
     """Training waits for its data.
 
-    A fit that is long enough to matter spends most of its time, validation included, in its loaders. Another program
-    that has the processor looks the same.
+    The fit spends most of its time in its loaders, validation included, and is long enough for that to matter. It looks
+    the same if another program is keeping the processor busy.
     """
 
     probes = ["fastai_tbx.probes.timing:Timing"]

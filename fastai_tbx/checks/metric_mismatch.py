@@ -28,28 +28,39 @@ _SHOW_RARE = (
 class MetricMismatch(Check):
     """A metric is wrong, or misleads.
 
-    It gives perfect predictions the same score as misplaced ones; it does not see what the model has learned; it
-    depends on how the items fall into batches; it counts targets that the loss ignores; or a constant scores as well.
-    Or it is NaN, or the validation loss is not the measure that the training loss is.
-    It is a note if the only metric is an accuracy that common classes, or outputs that are rightly off, have raised;
-    if perfect predictions would get well under 1; if what looks like a share passes 1; or if two metrics are
-    always equal.
-    A `Metric` subclass of your own, or a function that could remember or report what it is given, is not called, and is
-    judged only by its column of the table.
+    It is found in any of these cases:
+
+    - A metric gives perfect predictions the same score as ones that are paired with the wrong items.
+    - It does not show what the model has learned.
+    - It depends on how the items fall into batches.
+    - It counts targets that the loss ignores.
+    - A constant scores as well on it as the model does.
+    - It is NaN.
+    - The validation loss does not measure the same thing as the training loss.
+
+    These cases are only notes:
+
+    - The only metric is an accuracy that is raised by common classes, or by outputs that are rightly off.
+    - Perfect predictions would get well under 1.
+    - A metric that looks like a share passes 1.
+    - Two metrics are always equal.
+
+    The check does not call a `Metric` subclass of your own, or a function that could remember or report what it is
+    given. Such a metric is judged only by its column in the fit's table.
     """
 
     level, probes, before_training = ERROR, [SETUP_MEASURES, DATA_MEASURES, TABLE_MEASURES, BASELINE_MEASURES], True
     may_be_meant = "the metric describes only the targets"
 
     SEEN = 0.1  # of the way from misplaced predictions to perfect ones; a working metric gives a skilled model more
-    SKILLED = 0.4  # of a constant's loss is saved, or of its wrong answers
-    GAP = 0.05  # of a metric's range; a mean of batches' square roots, and the like, are off by less
+    SKILLED = 0.4  # of a constant's loss is saved, or of its wrong answers are avoided; such a model is skilled
+    GAP = 0.05  # of a metric's range; harmless slips, such as a mean of the batches' square roots, are off by less
     THRESHOLD_GAP = 0.1  # of that range; a threshold that was chosen on purpose costs less
     FAULTLESS = 0.8  # of a constant's wrong answers are avoided; then a high accuracy is earned
-    NEARLY_PERFECT = 0.04  # short of a perfect score is a constant's, so that any model looks good
-    HIGH = 0.1  # short of it is still high enough to be worth a note
-    UNEVEN = 0.12  # between the accuracy and the mean of the classes' own; even classes leave no gap at all
-    TOP = 0.85  # for perfect predictions; smoothing, or a class that a few batches lack, costs a share less
+    NEARLY_PERFECT = 0.04  # is all that a constant lacks of a perfect score, so that any model looks good
+    HIGH = 0.1  # short of a perfect score, a constant still does well enough to be worth a note
+    UNEVEN = 0.12  # between the accuracy and the mean of each class's accuracy; even classes leave no gap at all
+    TOP = 0.85  # is the least for perfect predictions; smoothing, or a class that a few batches lack, costs less
 
     def judge(self, fit: Record) -> Iterator[Finding]:
         if sentence := other_loss(fit):

@@ -29,24 +29,28 @@ _OF_NO_GRADIENT = "target_mismatch", "metric_mismatch", "vanishing_gradients", "
 class OutputMismatch(Check):
     """The loss gets outputs that it does not expect.
 
-    A loss that applies softmax or sigmoid gets scores that are squashed, rectified or dropped out; a loss on
-    probabilities or their logarithms gets something else; a softmax runs along the wrong axis; shapes broadcast, so
-    that the loss does not care which target is whose; or it skips some outputs, or pushes them the wrong way.
-    The scores may also be squashed in validation only.
+    It is found in any of these cases:
+
+    - The loss applies softmax or sigmoid, and gets scores that are already squashed, rectified or dropped out. They may
+      be squashed in validation only.
+    - The loss takes probabilities or their logarithms, and gets something else.
+    - A softmax runs along the wrong axis.
+    - Shapes broadcast, so that the loss does not care which target goes with which output.
+    - The loss skips some outputs, or pushes them away from their targets.
     """
 
     level, probes, before_training = ERROR, [SETUP_MEASURES, DATA_MEASURES], True
     may_be_meant = "the scores are confined to a narrow range on purpose"
     explains = [*_OF_A_RUNAWAY, *_OF_A_WRONG_AXIS, "stalled", "not_learning"]
 
-    NARROWEST = 6  # between scores; any less keeps the surest of ten classes under 98%
-    DROPPED = 0.05  # of the scores; the weakest dropout in use zeroes twice that
-    FLOORED = 0.2  # of the scores; a ReLU zeroes about half, and half precision makes a few equal
-    NEGATIVE = 0.01  # of the outputs; any real share shows that they are not probabilities
+    NARROWEST = 6  # between the lowest and highest possible score; any less keeps the surest of ten classes under 98%
+    DROPPED = 0.05  # of the scores are zero; the weakest dropout in use zeroes twice that
+    FLOORED = 0.2  # of the scores equal their item's lowest; a ReLU zeroes about half, and half precision ties a few
+    NEGATIVE = 0.01  # of the outputs are negative; any real share shows that they are not probabilities
     GOOD = 0.7  # of a constant's loss is saved; then a loss that may be meant did no harm
-    REPELLED = 0.95  # of the outputs; a loss of any other sort pushes about half of them the wrong way at most
+    REPELLED = 0.95  # of the outputs are pushed the wrong way; any other sort of loss does so to about half at most
     IN_UNIT = 0.1  # of the training items at most have all their scores from 0 to 1, so those are raw
-    SAME = 0.15  # of the loss, by which our value on a sample of the targets may be off
+    SAME = 0.15  # of the loss is how far our value may be off, since it comes from a sample of the targets
     SEVERAL = 0.1  # of the items have several labels; a few may be slips
 
     def judge(self, fit: Record) -> Iterator[Finding]:

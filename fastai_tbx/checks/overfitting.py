@@ -29,30 +29,33 @@ _MORE_ITEMS = "Add training items. If there are no more, try augmentation, dropo
 class Overfitting(Check):
     """The model learns its training set by heart.
 
-    Over three or more epochs the validation loss rose from its best, steadily or for good, while the training loss
-    fell. If the accuracy has not suffered, and the loss still beats a constant's, it is a note.
-    Or the model is far better in training than in validation. That is a note too, unless it knows its training items
-    by heart and validation has long stopped improving.
-    A loop of one-epoch fits is too short for it.
+    It is found in any of these cases:
+
+    - Over three or more epochs the validation loss rose from its best, steadily or for good, while the training loss
+      fell. That is only a note if the accuracy has not suffered, and the loss still beats a constant's.
+    - The model is far better in training than in validation. That is a warning if it knows its training items by heart
+      and validation has long stopped improving, and otherwise a note.
+
+    It is not found in a loop of one-epoch fits, since each is too short.
     """
 
     probes, lasting = [DATA_MEASURES, COURSE_MEASURES], True
 
-    EPOCHS = 3  # of rise; two are often noise
-    RISE = 0.15  # of the best validation loss; it wanders by less from epoch to epoch
-    OF_UNTRAINED = 0.05  # of the untrained loss too, since a loss near zero doubles with one wrong item
+    EPOCHS = 3  # epochs of rise; two are often noise
+    RISE = 0.15  # above the best validation loss, as a share of it; it wanders by less from epoch to epoch
+    OF_UNTRAINED = 0.05  # of the untrained loss must be lost too, since one wrong item can double a loss near zero
     SHORT = 5  # epochs; a rise over fewer must be twice that share
-    FALL = 0.1  # of the training loss meanwhile, or the model is not learning anything by heart
-    PARTS = 4  # that fall is between the first and the last of these, which evens out batches
+    FALL = 0.1  # of the training loss is shed meanwhile, or the model is not learning anything by heart
+    PARTS = 4  # parts of that time; the fall is measured from the first to the last, which evens out batches
     STEADY = 0.7  # correlation between the epochs and the ranks of their losses; a single bad epoch gives less
     LONG = 8  # epochs; a longer rise may be noisy or level off, if it never comes back
-    LONG_IF_FEW = 15  # the same for a validation set of a few items
-    STAYS = 0.1  # above its three best values, all through such a rise's second half; the best one may be luck
-    GAP = 0.22  # more of a constant's errors are avoided in training; sound fits have a smaller gap
+    LONG_IF_FEW = 15  # epochs are needed for that if the validation set has few items
+    STAYS = 0.1  # above the three best values, as a share, all through a long rise's second half; one best may be luck
+    GAP = 0.22  # more of a constant's errors are avoided in training than in validation; sound fits have a smaller gap
     ERRORS = 1.2  # times as many answers are wrong in validation, so that the accuracy shows the gap too
-    FEW_ITEMS = 150  # in training; with so few, half that gap is worth a note
+    FEW_ITEMS = 150  # training items; with so few, half that gap is worth a note
     FEWEST_VALIDATED = 4  # items; the loss of fewer rises and falls by chance
-    BY_HEART = 0.98  # of them are avoided in training, so there is nothing left to learn there
+    BY_HEART = 0.98  # of a constant's errors are avoided in training, so there is nothing left to learn there
     MILD = 0.3  # of the best loss; a smaller rise that leaves the accuracy as it was does no harm
 
     def judge(self, fit: Record) -> Iterator[Finding]:

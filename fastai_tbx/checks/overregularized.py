@@ -25,8 +25,11 @@ from ..check import Check
 class Overregularized(Check):
     """Weight decay outweighs the gradients.
 
-    It takes most of each weight in an epoch and the model is weak; or many weights have shrunk before the model has
-    become good. Dropout counts too, if it zeroes most of a layer and the model is poor.
+    It is found in any of these cases:
+
+    - Weight decay takes away most of each weight in an epoch, and the model is weak.
+    - Many weights have shrunk before the model has become good.
+    - Dropout zeroes most of a layer, and the model is poor.
     """
 
     probes, chart = (
@@ -36,14 +39,14 @@ class Overregularized(Check):
     may_be_meant = "the weights started far too large"
     explains = ["rate_too_high", "dead_units", "saturated", "vanishing_gradients", "stalled", "not_learning"]
 
-    HEAVY = 1.5  # lr times wd, summed over an epoch's steps, which leaves under a quarter of a weight
-    SOME = 0.02  # the same sum, below which wd cannot be why weights shrink
-    WEAK = 0.5  # of a constant's loss is saved; also the bar with BatchNorm, which undoes a weight's size
+    HEAVY = 1.5  # is lr times wd, summed over an epoch's steps; that leaves under a quarter of a weight
+    SOME = 0.02  # is the same sum; below it, wd cannot be why weights shrink
+    WEAK = 0.5  # of a constant's loss is saved; it also replaces GOOD under BatchNorm, which undoes a weight's size
     GOOD = 0.85  # of it is saved; then smaller weights did no harm
-    SHRUNK = 0.8  # of its first norm is left of half the weights; weights that learn tend to grow
-    SHRUNK_WITHOUT_WD = 0.5  # the same, where only a penalty in the loss can be the cause
+    SHRUNK = 0.8  # of the first norm is left, in half of the weights; weights that learn tend to grow
+    SHRUNK_WITHOUT_WD = 0.5  # is that limit where only a penalty in the loss can be the cause
     DROPOUT = 0.65  # of a layer's values; a half is the most in common use
-    SMALLEST = 0.6  # is left of at least one, so that a slight settling of all does not count
+    SMALLEST = 0.6  # of the first norm is left in at least one weight, so that a slight settling of all does not count
 
     def judge(self, fit: Record) -> Finding | None:
         if fit.adversarial:

@@ -16,8 +16,10 @@ class RandomInEval(Check):
     """Validation is random.
 
     A random mask is drawn in eval mode, or a callback has put a dropout layer back into training mode. Other noise, as
-    in a VAE, does not count. It is a note if the loss is not known to read targets, since a self-supervised model masks
-    its own inputs; or if the loader gives other inputs in each epoch.
+    in a VAE, does not count.
+
+    It is only a note if the loss is not known to read targets, since a self-supervised model masks its own inputs. A
+    validation loader that gives other inputs in each epoch is a note too.
     """
 
     probes, before_training = [SETUP_MEASURES, DATA_MEASURES], True

@@ -18,8 +18,12 @@ from ..check import Check
 class Saturated(Check):
     """Units sit at their limits.
 
-    Most values of a tanh, sigmoid or RNN are at its limits through the second half of the fit. An LSTM's cell states
-    are meant to be. So are a layer that got there while the loss halved, and the last one, unless the model is poor.
+    Through the second half of the fit, most values of a tanh, sigmoid or RNN are at its limits. These are meant to be
+    there, and do not count:
+
+    - an LSTM's cell states;
+    - a layer that got there while the loss halved;
+    - the last layer, unless the model is poor.
     """
 
     probes, chart = [SETUP_MEASURES, DATA_MEASURES], tags.ACT_SATURATED

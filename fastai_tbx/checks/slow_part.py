@@ -50,9 +50,10 @@ def _remedy(row: Row, device: str) -> str:
 class SlowPart(Check):
     """One callback, metric or transform takes most of the fit.
 
-    It is a warning once the part has taken 5 seconds, and a note from 1. A loss, an optimizer or this package that
-    takes most of a longer fit gets a note, and so does a rank for which the others wait. In `checkup` it is a note on
-    the item transform that takes most of the loading.
+    It is a note once the part has taken 1 second, and a warning once it has taken 5.
+
+    There is also a note if the loss, the optimizer or this package takes most of a longer fit, or if the other ranks
+    wait for one. In `checkup`, the note is on the item transform that takes most of the loading.
     """
 
     probes = ["fastai_tbx.probes.timing:Timing"]

@@ -36,10 +36,15 @@ def _moments(train: list[float], valid: list[float]) -> str:
 class SplitMismatch(Check):
     """The splits are prepared differently.
 
-    One lacks the other's classes; their scales differ, and validation suffers; their classes are numbered differently;
-    or the model, or a simple one, does well on new training items and not in validation. So too if the weights that the
-    last fit left do far worse on this fit's data. It is a note if a trained model has classes that this data
-    lacks. Under DDP only the inputs are compared.
+    It is found in any of these cases:
+
+    - One split lacks classes that the other has.
+    - The splits' scales differ, and validation suffers.
+    - Their classes are numbered differently.
+    - The model, or a simple model, does well on training items that are new to it, but not in validation.
+    - The weights that the last fit left do far worse on this fit's data.
+
+    It is a note if a trained model has classes that this data lacks. Under DDP only the inputs are compared.
     """
 
     probes, before_training = [DATA_MEASURES, BASELINE_MEASURES, START_MEASURES], True
@@ -53,27 +58,27 @@ class SplitMismatch(Check):
     ]
 
     UNSEEN = 0.05  # of the validation targets are of classes that training lacks, beyond what rare classes explain
-    ABSENT = 0.45  # of the training targets are of classes that validation lacks, which is one of two even classes
-    RATIO = 2.2  # between the inputs' spreads is gross; a missing Normalize changes it more than augmentation does
-    SHIFT = 3  # standard deviations between their means is gross: the two hardly overlap
-    COLUMN_SHIFT = 6  # likewise for the one column that differs the most, which is the extreme of many
-    TARGET_GAP = 20  # either of the two is gross for targets, which drift more than inputs
-    SLIGHT_RATIO = 1.25  # a smaller difference in spread that can still do harm
-    SLIGHT_SHIFT = 0.3  # and in mean; these count only if validation suffers throughout
-    SLIGHT_TARGET_RATIO = 2  # the same for targets, which drift more
-    SLIGHT_TARGET_SHIFT = 1  # and for their mean, likewise
+    ABSENT = 0.45  # of the training targets are of classes that validation lacks, as when it lacks one of two
+    RATIO = 2.2  # times the other split's spread is a gross gap; a missing Normalize does more than augmentation
+    SHIFT = 3  # standard deviations between the inputs' means is a gross gap: the two hardly overlap
+    COLUMN_SHIFT = 6  # standard deviations for the one column that differs the most, which is the extreme of many
+    TARGET_GAP = 20  # is a gross ratio or shift for the targets, which drift more than inputs
+    SLIGHT_RATIO = 1.25  # times the other split's spread is a slight gap, which can still do harm
+    SLIGHT_SHIFT = 0.3  # standard deviations is a slight shift; slight gaps count only if validation always suffers
+    SLIGHT_TARGET_RATIO = 2  # is the slight ratio for the targets, which drift more
+    SLIGHT_TARGET_SHIFT = 1  # is the slight shift for the targets, for the same reason
     TOKENS = 0.1  # of the tokens differ, beyond chance; it too counts only if validation suffers
     LEARNED = 0.15  # of a constant's loss is saved in training; a weaker model cannot show harm
-    GAP = 0.2  # less of it is saved in validation; sound fits have a smaller gap
-    WORSE = 1.5  # times the training loss, or its error rate, is harm; a gain alone depends on the split's constant
-    ERROR_MARGIN = 0.05  # more errors besides, since a small rate is noisy
+    GAP = 0.2  # of a constant's loss is saved in training but not in validation; sound fits have a smaller gap
+    WORSE = 1.5  # times training's loss or error rate is harm; the share saved alone depends on the split's constant
+    ERROR_MARGIN = 0.05  # is added to that error rate, since a small rate is noisy
     ONCE_GOOD = 0.1  # of a constant's loss was saved in validation at some time; so the gap is overfitting
     RENUMBERED = 0.1  # of accuracy is gained by renumbering the classes; a confused pair of classes gives less
     SIGNIFICANT = 8  # squared standard errors of that gain, since the best of many renumberings gains by chance
     IN_TRAINING = 0.25  # of that gain at most comes from renumbering in training, or the model is just confused
     SIMPLE = 0.3  # of a constant's errors are avoided by a simple model, so that its failure means something
     RELATED = 6  # standard errors between predictions and targets in training show that the model has learned
-    UNRELATED = 1 / 3  # of that at most is left in validation; overfitting leaves more
+    UNRELATED = 1 / 3  # of that relation at most is left in validation; overfitting leaves more
 
     def judge(self, fit: Record) -> Iterator[Finding]:
         if not fit.settings.validates:

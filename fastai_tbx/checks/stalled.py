@@ -21,28 +21,32 @@ from ..check import Check
 class Stalled(Check):
     """The weights hardly move.
 
-    Steps change them very little, and the loss is not falling; the model is poor, and each step gains all that its
-    gradient promises, so it could be far larger; or the learning rate spends most of the fit near zero.
-    With such steps it is a note if a middling model is still improving, and is behind any simple one.
-    A fit that polishes a weak model at a low rate looks the same.
+    It is found in any of these cases:
+
+    - The steps change the weights very little, and the loss is not falling.
+    - The model is poor, and the steps could be far larger, since each gains all that its gradient promises.
+    - The learning rate spends most of the fit near zero.
+
+    It is only a note if the steps could be far larger, but the model is middling, is still improving, and is behind the
+    simple model if there is one. A fit that polishes a weak model at a low rate looks the same as a stalled one.
     """
 
     probes, chart = [DATA_MEASURES, BASELINE_MEASURES, START_MEASURES, STEP_MEASURES], tags.UPDATE_RATIO
     explains = ["not_learning"]
 
     SMALL = 3e-5  # of a weight's size in a step; about 1e-3 is healthy
-    SMALL_IF_POOR = 2e-4  # the same for a model that is worse than a constant, and so has far to go
-    SMALL_IF_STRAIGHT = 7e-4  # and for such a model, or one that cannot be scored, if its steps keep their promise
-    PARTS = 3  # the mean loss of the first of these is compared with that of the last, which evens out batches
+    SMALL_IF_POOR = 2e-4  # is that limit for a model that is worse than a constant, and so has far to go
+    SMALL_IF_STRAIGHT = 7e-4  # is the limit if such a model, or an unscored one, has steps that keep their promise
+    PARTS = 3  # parts of the fit; the mean losses of the first and the last are compared, which evens out batches
     FALL = 0.05  # of the loss between them is progress, and not noise
     TRAINED = 0.3  # of a constant's loss is saved; the model came trained, and need not move
-    SOLVED = 0.9  # of it is saved; the rest of the schedule was not needed
+    SOLVED = 0.9  # of a constant's loss is saved; the rest of the schedule was not needed
     GOOD = 0.8  # of a constant's errors are avoided; such a fit gets no note
-    BRISK = 0.18  # of the loss is shed from one quarter of the fit to the last; such a fit may only need longer
-    FAR_BEHIND = 0.55  # of a simple model's score, even so
+    BRISK = 0.18  # of the loss is shed between the fit's last two quarters; such a fit may only need longer
+    FAR_BEHIND = 0.55  # of a simple model's score; below it, even so brisk a fit counts
     BEHIND = 0.72  # of a simple model's score; a sound but short fit may be somewhat behind it
-    TINY = 0.995  # of its promise is given by a step that could be a hundred times as large
-    BEHIND_IF_TINY = 0.85  # of the simple model's score, with such steps
+    TINY = 0.995  # of the promised gain comes from a step that could be a hundred times as large
+    BEHIND_IF_TINY = 0.85  # of a simple model's score, if the steps are so tiny
     AHEAD = 0.15  # of a constant's loss; a model that saves this much more in training does learn
     DECAYED = 500  # times under its peak, a rate does next to nothing
     IDLE = 0.6  # of the fit; a one-cycle or cosine schedule spends only its last steps there

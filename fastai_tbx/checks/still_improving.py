@@ -21,16 +21,17 @@ from ..check import Check
 class StillImproving(Check):
     """The model is weak, and the fit ended while it was getting better.
 
-    The training loss was still falling, and the validation loss was at its lowest; or the fit took only a few steps.
+    At the end the training loss was still falling, and the validation loss was at its lowest. Or the fit took only a
+    few steps.
     """
 
     level, probes = NOTE, [DATA_MEASURES, BASELINE_MEASURES, STEP_MEASURES]
     explains = ["underfitting in raw_loss"]
 
     FEW = 40  # steps; hardly any model is done by then
-    LEFT = 0.25  # of the first loss, if the outputs cannot be scored; with less left, the model may well be good
+    LEFT = 0.25  # of the first loss is left, if the outputs cannot be scored; with less, the model may well be good
     SLOW = 0.1  # of the training loss is shed in the last quarter; with frozen layers, unfreezing gains more
-    FALL = 0.02  # of the validation loss in the last epoch; less is not worth another
+    FALL = 0.02  # of the validation loss is shed in the last epoch; less is not worth another
 
     def judge(self, fit: Record) -> Finding | None:
         if latest_skill(fit) is None and not fit.has(Readout):

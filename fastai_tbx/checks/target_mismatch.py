@@ -22,10 +22,17 @@ from ..check import Check
 class TargetMismatch(Check):
     """The targets do not suit the loss or the head.
 
-    Binary targets lie outside 0 to 1; targets are out of the head's reach, or are on another scale than its outputs
-    and are not learned; classes in no order are regressed, or amounts are classified; the loss ignores a real class;
-    the classes are numbered one off; next tokens are shifted twice; many inputs come with two classes; or all targets
-    are equal, and a layer could just give that answer.
+    It is found in any of these cases:
+
+    - Binary targets lie outside 0 to 1.
+    - The targets are out of the head's reach.
+    - The targets are on another scale than the head's outputs, and are not learned.
+    - Classes that have no order are treated as amounts, or amounts are treated as classes.
+    - The loss ignores a real class.
+    - The classes' numbers are off by one.
+    - The targets of a next-token model are shifted twice.
+    - Many inputs come with two different classes.
+    - All targets are equal, and a layer could just give that answer.
     """
 
     level, probes, before_training = ERROR, [SETUP_MEASURES, DATA_MEASURES], True
@@ -35,25 +42,25 @@ class TargetMismatch(Check):
         "not_learning",
     ]  # fmt: skip
 
-    ROUNDING = 0.01  # by which a resized mask may pass 0 or 1
-    FAINT = 0.02  # the top of a mask of 0 and 1 that was divided by 255 lies below this
+    ROUNDING = 0.01  # is how far a resized mask may go below 0 or above 1
+    FAINT = 0.02  # is above the highest value of a mask of 0 and 1 that was divided by 255
     OUTSIDE = 0.05  # of the targets are out of reach; fewer may be outliers that y_range is meant to clip
     SEVERAL = 0.1  # of the items have several labels; a few may be slips
-    UNLABELLED = 0.04  # of them have none, which is half of one class among a dozen
-    LABELS = 50  # at most; among more, as among a recommender's items, they are often meant to compete
-    DISORDER = 0.5  # consecutive numbers' inputs are this far apart, over any two's; 1 is no order at all
-    DISORDER_OF_FEW = 0.7  # the same among few numbers, of which most pairs are neighbours
+    UNLABELLED = 0.04  # of the items have no label, which is half of one class among a dozen
+    LABELS = 50  # labels at most; more of them, such as a recommender's items, are often meant to compete
+    DISORDER = 0.5  # of the distance between any two numbers' inputs lies between neighbours'; 1 is no order at all
+    DISORDER_OF_FEW = 0.7  # is that limit among few numbers, of which most pairs are neighbours
     FEW = 5  # distinct numbers; among more, most pairs are not neighbours
-    LARGER = 20  # times the first outputs; Adam needs thousands of steps to grow that much
-    SMALLER = 10  # times under the first outputs, whose noise then swamps the targets
+    LARGER = 20  # times as large as the first outputs; Adam needs thousands of steps to grow that much
+    SMALLER = 10  # times smaller than the first outputs, whose noise then swamps the targets
     LEARNED = 0.25  # of a constant's loss is saved; then the scale did no harm
-    HUGE = 100  # a target's size that hardly any fit reaches, so it is reported even before training
-    TINY = 1e-3  # likewise, for one that is lost in the outputs' noise
-    BACKGROUND = 0.4  # of a mask; a class for unlabelled pixels takes less
+    HUGE = 100  # is a size of target that hardly any fit reaches, so it is reported even before training
+    TINY = 1e-3  # is a size of target that is lost in the outputs' noise, so it too is reported before training
+    BACKGROUND = 0.4  # of a mask is ignored; a class for unlabelled pixels takes less
     MANY = 15  # classes; a scale of fewer grades is often classified on purpose
     NEAR = 0.5  # correlation between wrong answers and right ones; unrelated classes give about 0
-    RARELY = 0.5  # accuracy; a model that mostly hits the very number loses little by it
-    LAST = 10  # batches show what the loss does, whatever is in one of them
+    RARELY = 0.5  # accuracy; a model that mostly hits the exact number loses little by treating it as a class
+    LAST = 10  # batches at the end show what the loss does, even if one of them is odd
     ALL_EQUAL = 64  # items; fewer may share a target by chance
 
     def judge(self, fit: Record) -> Iterator[Finding]:

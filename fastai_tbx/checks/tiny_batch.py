@@ -18,8 +18,8 @@ from ..check import Check
 class TinyBatch(Check):
     """BatchNorm has too few values.
 
-    A mean and a variance come from very few values, or from a few values of one or two items. Or they come from a
-    few items, and the running statistics give a far higher loss.
+    A BatchNorm layer takes each mean and variance from very few values, or from a few values of one or two items. Or it
+    takes them from a few items, and the loss is far higher with the layer's running statistics.
     """
 
     probes, before_training = [SETUP_MEASURES, STEP_MEASURES], True
@@ -30,8 +30,8 @@ class TinyBatch(Check):
     ]  # fmt: skip
 
     FEWEST = 8  # values; the variance of fewer is off by over a half
-    FEW_ITEMS = 2  # whose pixels or positions are too alike to count as separate values
-    FEWEST_OF_FEW = 64  # values of so few items; larger maps vary enough within an item
+    FEW_ITEMS = 2  # items, whose pixels or positions are too alike to count as separate values
+    FEWEST_OF_FEW = 64  # values are needed from so few items; larger maps vary enough within an item
 
     def judge(self, fit: Record) -> Finding | None:
         norm = fit.fact(Normalization)

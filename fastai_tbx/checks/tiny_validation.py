@@ -24,7 +24,7 @@ class TinyValidation(Check):
     level, probes = NOTE, [DATA_MEASURES]
 
     MARGIN = 0.1  # either way, in accuracy or in a constant's squared error; better models often differ by less
-    EPOCHS = 4  # a fit of so many is no mere trial, however few its steps
+    EPOCHS = 4  # epochs; a fit of so many is no mere trial, however few its steps
     FEW = 100  # items; with more, a wide margin comes from a few wild errors, which more items may not cure
 
     def judge(self, fit: Record) -> Finding | None:

@@ -30,11 +30,11 @@ class UnnormalizedInput(Check):
     explains = ["bad_init in raw_loss", "not_learning"]
     chart = tags.INPUT_STD
 
-    LARGE = 10  # root mean square; initialisers expect 1
-    FLAT = 0.01  # standard deviation; pixels that were divided by 255 twice have 0.001
-    PEAK = 0.05  # above the mean; a sparse input has a small spread too, but larger peaks
+    LARGE = 10  # is a large root mean square; initialisers expect 1
+    FLAT = 0.01  # is a small standard deviation; pixels that were divided by 255 twice have 0.001
+    PEAK = 0.05  # above the mean is the highest peak of a flat input; a sparse one has a small spread but larger peaks
     SOLVED = 0.85  # of a constant's loss is saved; then the scale did no harm
-    SMALL = 0.003  # root mean square, where the peak is not known
+    SMALL = 0.003  # is a small root mean square, for a run in which the peak is not known
 
     def judge(self, fit: Record) -> Iterator[Finding]:
         if fit.settings.normalizes:

@@ -21,19 +21,20 @@ from ..check import Check
 class Unshuffled(Check):
     """The training items come sorted.
 
-    A class nearly always equals the one 8 items before, or nearly all changes in value go one way. If the model has
-    solved its task all the same, or does as well as a simple one, it is a note. Any other order counts if the loss
-    jumps at the start of each epoch, and validation suffers.
+    An item nearly always has the class of the one 8 places before it, or the targets nearly always rise, or nearly
+    always fall. That is only a note if the model has solved its task all the same, or does as well as a simple model.
+
+    Any other order counts if the loss jumps at the start of each epoch, and validation suffers.
     """
 
     probes, before_training = [DATA_MEASURES, BASELINE_MEASURES], True
     may_be_meant = "the order is a curriculum"
     explains = ["not_learning", "overfitting", f"diverging in {tags.VALID_LOSS}"]
 
-    RUNS = 0.7  # beyond chance, from 0 to 1; a sampler that takes a few items of each class stays below it
-    ONE_WAY = 0.98  # of the changes; a trend with any noise stays below it
+    RUNS = 0.7  # of the way from chance to always; a sampler that takes a few items of each class stays below it
+    ONE_WAY = 0.98  # of the changes go the same way; a trend with any noise stays below it
     EDGE = 3  # batches at each end of an epoch are averaged, so that one hard batch is no jump
-    JUMP = 2  # times the loss at the last epoch's end, each time; shuffled items give no such rise
+    JUMP = 2  # times the loss at the end of the epoch before, in every epoch; shuffled items give no such rise
     LEFT = 0.1  # of the first loss at least is left in validation, or the order did no harm
     SOLVED = 0.9  # of a constant's loss is saved; then the order did no harm
 

@@ -20,9 +20,11 @@ from ..check import Check
 class UnusedParameters(Check):
     """Parameters get no gradient.
 
-    One has had none in the whole fit. A library model's spare parts, a branch that leads nowhere, and a trained body
-    that runs without gradients do no harm, and do not count. Or the model is poor, and a whole layer's
-    gradient is always exactly zero.
+    A parameter has had no gradient in the whole fit. Or a whole layer's gradient is always exactly zero, and the model
+    is poor.
+
+    Three things do no harm, and do not count: a library model's spare parts, a branch that leads nowhere, and a trained
+    body that runs without gradients.
     """
 
     probes, chart = [SETUP_MEASURES, DATA_MEASURES, BASELINE_MEASURES], tags.NO_GRAD

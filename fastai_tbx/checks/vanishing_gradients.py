@@ -21,17 +21,18 @@ from ..check import Check
 class VanishingGradients(Check):
     """The first layers get no gradient.
 
-    The last quarter of the weights gets a far larger gradient than any in the first quarter, through the second half of
-    the fit. A model that defines its layers out of order can mislead it. Or the first outputs hardly depend on the
-    input, and the model learns nothing, although a simple one does.
+    Through the second half of the fit, the last quarter of the weights gets a far larger gradient than any weight in
+    the first quarter. A model that defines its layers out of order can mislead this test.
+
+    Or the first outputs hardly depend on the input, and the model learns nothing, although a simple model does.
     """
 
     probes, chart = [SETUP_MEASURES, DATA_MEASURES, BASELINE_MEASURES], tags.GRAD_NORM
     explains = ["not_learning"]
 
     PARTS = 4  # into which the weights are split; a shallower model has no depth to lose a gradient in
-    RATIO = 300  # between the last weights' norm and the first's; sound models differ many times over too
-    AT_START = 100  # the same ratio on the first batch, below which the model was built soundly
+    RATIO = 300  # times the first weights' gradient norm goes to the last; sound models differ many times over too
+    AT_START = 100  # is that ratio on the first batch; below it, the model was built soundly
     FADED = 0.003  # between the first outputs of two items; a usual initialisation gives ten times that or more
     WEAK = 0.5  # of a constant's loss is saved on the training set; a better model may just have settled
 

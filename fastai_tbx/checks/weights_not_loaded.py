@@ -19,17 +19,18 @@ from ..check import Check
 class WeightsNotLoaded(Check):
     """The weights are not the trained ones that the fit should start from.
 
-    It goes on from an earlier fit on the same data, but some weights have been replaced, and it starts far worse than
-    that ended. Or it is set up as fine-tuning, its body is at a random initialisation, and the model ends weak.
+    The fit goes on from an earlier one on the same data, but some weights have been replaced, and it starts far worse
+    than the earlier one ended. Or the fit is set up as fine-tuning, but the model's body is at a random initialisation,
+    and the model ends weak.
     """
 
     probes = [START_MEASURES, DATA_MEASURES, BASELINE_MEASURES]
     may_be_meant = "you start again, or from scratch, on purpose"
     explains = ["stalled", "not_learning", "overfitting"]
 
-    WORSE = 1.5  # times the last fit's validation loss, if no weight is left of it; folds and seeds differ by less
+    WORSE = 1.5  # times the last fit's validation loss, if all weights were replaced; folds and seeds differ by less
     FEWEST = 10  # steps; trained weights show their worth by then
-    TUNING_RATE = 3e-4  # at most; a ready-made model is trained from scratch with more
+    TUNING_RATE = 3e-4  # is the highest rate that suggests fine-tuning; a ready-made model needs more from scratch
     BEHIND = 0.75  # of a simple model's score; a sound fit from scratch may be somewhat behind it
 
     def judge(self, fit: Record) -> Finding | None:

@@ -21,16 +21,17 @@ from ..check import Check
 class WrongCheckpoint(Check):
     """The epoch that was kept is among the worst.
 
-    A callback ended the fit by going back to an epoch whose validation loss is clearly above that of most others, and
-    whose answers are worse too; or to the weights with which it began, although it had improved on them.
+    A callback ended the fit by going back to an earlier epoch. That epoch's validation loss is clearly above that of
+    most others, and its answers are worse too. Or the callback went back to the weights with which the fit began,
+    although the fit had improved on them.
     """
 
     probes, whole_fit, chart = [DATA_MEASURES, START_MEASURES], True, tags.VALID_LOSS
     may_be_meant = "the metric that you monitor matters more than the loss and the accuracy"
     explains = ["cut_short", "rate_too_high", "stalled", "not_learning", "overfitting"]
 
-    WORSE = 0.15  # of the best validation loss; it wanders by less from epoch to epoch
-    OF_UNTRAINED = 0.02  # of the untrained loss too, since a loss near zero doubles with one wrong item
+    WORSE = 0.15  # above the best validation loss, as a share of it; it wanders by less from epoch to epoch
+    OF_UNTRAINED = 0.02  # of the untrained loss must be lost too, since one wrong item can double a loss near zero
 
     def judge(self, fit: Record) -> Finding | None:
         restored = fit.optional(Restored)

@@ -28,8 +28,12 @@ from ..check import Check
 class WrongMode(Check):
     """The model is in the wrong mode, or its two modes disagree.
 
-    A model with BatchNorm or dropout trains in eval mode; BatchNorm stays in eval mode without ever having had
-    statistics, or is in training mode for validation; or the same batches have a far higher loss in eval mode.
+    It is found in any of these cases:
+
+    - A model with BatchNorm or dropout trains in eval mode.
+    - BatchNorm stays in eval mode, although it has never gathered statistics.
+    - BatchNorm is in training mode for validation.
+    - The same batches have a far higher loss in eval mode than in training mode.
     """
 
     probes = [SETUP_MEASURES, COURSE_MEASURES, STEP_MEASURES, DATA_MEASURES]
