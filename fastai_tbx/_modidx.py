@@ -1237,6 +1237,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastai_tbx/_page/one_run.py'),
                                           'fastai_tbx._page.one_run.RunView.fit_starts': ( 'page/one_run.html#runview.fit_starts',
                                                                                            'fastai_tbx/_page/one_run.py'),
+                                          'fastai_tbx._page.one_run.RunView.has_diverged': ( 'page/one_run.html#runview.has_diverged',
+                                                                                             'fastai_tbx/_page/one_run.py'),
                                           'fastai_tbx._page.one_run.RunView.heat_maps': ( 'page/one_run.html#runview.heat_maps',
                                                                                           'fastai_tbx/_page/one_run.py'),
                                           'fastai_tbx._page.one_run.RunView.items': ( 'page/one_run.html#runview.items',

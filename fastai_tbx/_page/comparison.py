@@ -108,7 +108,7 @@ class Comparison:
 
     def _line(self, place: int, view: RunView, tag: str) -> Line:
         steps, values = view.series[tag]
-        is_wild = bool(self.rows[place].failure) or any(finding.kind == "diverging" for finding in view.findings)
+        is_wild = bool(self.rows[place].failure) or view.has_diverged
         name, row = view.name.removeprefix(self.start), self.members[place][0].id
         return Line(name, steps - view.run._offset, values, self.inks[place], row=row, is_wild=is_wild)
 

@@ -68,15 +68,15 @@ _FAR = 3  # times the height of the usual range
 
 def _scale(lines: Sequence[Line]) -> Axis:
     finite = [(line, line.values[np.isfinite(line.values)].clip(-1e38, 1e38)) for line in lines]
-    series = [values for line, values in finite if len(values) and not line.is_wild]
-    if not (series := series or [values for _, values in finite if len(values)]):
+    tame = [values for line, values in finite if len(values) and not line.is_wild]
+    if not (series := tame or [values for _, values in finite if len(values)]):
         return Axis(0, 1)
     # A line's start is no outlier, however soon it is left behind.
     bottom = np.quantile([min(v[0], np.quantile(v, 0.25, method="higher")) for v in series], 0.5, method="higher")
     top = np.quantile([max(v[0], np.quantile(v, 0.75, method="lower")) for v in series], 0.5, method="lower")
     reach, values = _FAR * max(top - bottom, abs(top), abs(bottom)) or np.inf, np.concatenate(series)
     near = values[(values >= bottom - reach) & (values <= top + reach)]
-    return Axis.around(near, min(np.median(near), np.median([v[0] for v in series])))
+    return Axis.around(near, np.median(near if tame else [v[0] for v in series]))
 
 # %% ../../nbs/page/curves.ipynb #699912ab
 @dataclass

@@ -67,6 +67,10 @@ class RunView:
             return "unknown"
         return "partial" if self.endings[-1].is_partial else "sound"
 
+    @property
+    def has_diverged(self) -> bool:
+        return any(finding.kind == "diverging" for finding in self.findings)
+
     @cached_property
     def fit_starts(self) -> list[int]:
         return [step for index, (step, fit) in enumerate(self.fits) if not (index and fit.first_epoch)]
@@ -134,8 +138,9 @@ class RunView:
 
     def _chart(self, anchor: str, title: str, inks: Mapping[str, int], scored: bool = False) -> list[Chart]:
         "A chart of those tags in `inks` that the run has, if any. The last is the one whose figure shows."
+        is_wild = anchor == "loss" and self.has_diverged
         lines = [
-            Line(tag, *self.series[tag], ink(colour), faint=tag == tags.RAW_LOSS != self.train_loss)
+            Line(tag, *self.series[tag], ink(colour), faint=tag == tags.RAW_LOSS != self.train_loss, is_wild=is_wild)
             for tag, colour in inks.items()
             if tag in self.series
         ]

@@ -21,8 +21,13 @@ from ..check import Check
 class Diverging(Check):
     """The loss blows up.
 
-    It ends far above its start, or spikes far above it; it falls and comes back to a constant's; it does not fall while
-    the gradients grow; it falls far below zero; or the validation loss ends at many times its best.
+    Any one of these is enough:
+
+    - The loss ends far above its start, or spikes far above it.
+    - It falls, and then comes back to a constant's.
+    - It does not fall, and the gradients grow.
+    - It falls far below zero.
+    - The validation loss ends at many times its best.
     """
 
     lasting, explains = True, ["rate_too_high", "not_learning", "vanishing_gradients"]
@@ -37,8 +42,8 @@ class Diverging(Check):
     SPIKE = 20  # times its start over a stretch, even if it recovers, since such a step throws away what was learned
     HIGH = 10  # times its start in two batches, so that one odd batch is no spike
     RUNAWAY = 10  # times its start in the last batch before a NaN, which is then no coincidence
-    SCATTER_POWER = 4  # a rise must beat the usual factor between two batches to this power, which chance rarely does
-    MOST_SCATTER = 1000  # which is capped, since a diverging loss scatters too
+    SCATTER_POWER = 4  # usual jumps from batch to batch, all upwards, must not add up to the rise
+    MOST_SCATTER = 1000  # times its start is a rise however the loss jumps, since a diverging one jumps too
     RELAPSE = 0.6  # of its final value was reached by a loss that is back at a constant's; noise does not dip so far
     GRADIENT = 100  # times its start; warm-up raises the gradient norm by far less
     BELOW_ZERO = 20  # times its starting size; a likelihood goes below zero by far less

@@ -16,8 +16,8 @@ from ..check import Check
 class FrozenUntrained(Check):
     """Frozen weights are still random.
 
-    They match a usual initialiser, and there are several; or `freeze` froze them; or one is an embedding, a gated RNN
-    or the head.
+    They must look as a usual initialiser would leave them. One such layer may be meant, so it counts only if `freeze`
+    froze it, or if it is an embedding, a gated RNN or the head.
     """
 
     probes, before_training = [SETUP_MEASURES], True

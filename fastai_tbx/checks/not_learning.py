@@ -22,7 +22,7 @@ class NotLearning(Check):
     """The model is no better than a constant.
 
     Its loss is a constant's, and its predictions are unrelated to the targets; or it always predicts one class, and no
-    metric ranks its scores. A signal that is too weak for so few items looks the same. Outputs that cannot be
+    metric such as AUC ranks items. A signal that is too weak for so few items looks the same. Outputs that cannot be
     scored, such as embeddings, count if they have become the same for every item, or if the loss has not moved.
     """
 

@@ -22,10 +22,15 @@ from ..check import Check
 class RateTooHigh(Check):
     """The steps overshoot, and the model is poor or has lost what it knew.
 
-    It is no better than a constant, a simple model beats it, or it ends worse than it was, in this fit or the last. And
-    a step gives well under half of the fall that its gradient promises, or is a large part of the weights' size; or the
-    weights have grown many times over; or a whole layer has died; or the schedule ends on a new rise. With such steps
-    and no sign of harm, it is a note if the loss has levelled off at a rate that is never lowered.
+    There must be harm: the model is no better than a constant, a simple model beats it, or it ends worse than it was in
+    this fit or the last. There must also be one of these signs of a high rate:
+
+    - A step lowers the loss by well under half of what its gradient promises.
+    - A step is a large part of the weights' size, or the weights have grown many times over.
+    - A whole layer has died.
+    - The schedule ends while the rate is rising again.
+
+    Overshooting steps without harm draw a note, if the loss has levelled off at a rate that is never lowered.
     """
 
     probes = [DATA_MEASURES, BASELINE_MEASURES, START_MEASURES, STEP_MEASURES]
@@ -34,12 +39,12 @@ class RateTooHigh(Check):
     STRETCH = 3  # batches are averaged, so that one hard batch is no jump
     JUMP = 3  # times the loss with which a trained model began; batches differ by less
     UNDONE = 1.2  # times that loss in the last quarter, so the jump was not made good
-    NO_BETTER = 1.05  # times it is enough if validation has suffered since the last fit; in overfitting it falls
+    NO_BETTER = 1.05  # times that loss is enough if validation is worse than after the last fit
     RELAPSE = 1.2  # times the best validation loss; it wanders by less from epoch to epoch
     OF_UNTRAINED = 0.02  # of the untrained loss too, since a loss near zero doubles with one wrong item
     TRAINING_TOO = 1.1  # times the training loss then; in overfitting that falls
     UNSTABLE = 2  # times that loss needs no other sign, since only the steps can have raised it so far
-    RAISED = 10  # times the lowest rate, and within that of the highest, is a new cycle that was cut off
+    RAISED = 10  # times the lowest rate, and a tenth of the highest, is a last rate of a cycle that was cut off
     LEVEL = 0.1  # of the loss at most is shed in the last quarter, so the noise of the steps holds it up
     SOLVED = 0.9  # of a constant's errors are avoided; there is little more to gain
     WILD = 0.75  # of a weight's size in one step, which leaves little of what was there

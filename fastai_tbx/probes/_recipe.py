@@ -108,18 +108,14 @@ def _optimizer(learn: Learner) -> Entries:
     return entries | recorded("lr", peak)
 
 # %% ../../nbs/probes/recipe.ipynb #4ab32ebc
-def _base(dataset: Any) -> Any:
-    return _base(dataset.dataset) if isinstance(dataset, data.Subset) else dataset
-
-
 def _transforms(dl: Any) -> list[tuple[str, Any]]:
-    dataset = _base(getattr(dl, "dataset", None))
+    dataset = loaders.innermost(getattr(dl, "dataset", None))
     own = getattr(dataset, "__dict__", {})
     pipelines = [lists.tfms for lists in lists_of(dataset)] + [own.get("procs")]
-    pipelines += [vars(dl).get(name) for name in ("after_item", "before_batch", "after_batch")]
+    pipelines += [vars(dl).get(name) for name in loaders.PIPELINES]
     steps = [step for pipeline in pipelines for step in getattr(pipeline, "fs", ())]
     for name, held in own.items():  # as a torch dataset keeps them
-        if callable(held) and not lists_of(dataset) and any(word in name for word in ("transform", "tfm", "aug")):
+        if callable(held) and not lists_of(dataset) and loaders.TRANSFORM_NAME.search(name):
             steps += getattr(held, "__dict__", {}).get("transforms") or [held]
     return [(name.partition(" ")[0], step) for step in steps if callable(step) and (name := loaders.name_of_step(step))]
 

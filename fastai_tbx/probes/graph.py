@@ -51,7 +51,7 @@ class GraphExport(Probe):
 # %% ../../nbs/probes/graph.ipynb #7237bd60
 def export_graph(learn: Learner, log_dir: LogDir | None = None) -> None:
     "Write the graph of `learn.model` in eval mode to `log_dir`, leaving no trace on `learn`. It reads one batch."
-    folder = Folder(new_log_dir() if log_dir is None else log_dir)
+    folder = Folder(log_dir or new_log_dir())
     with twin_of(learn, reads=True) as twin:
         twin.evaluate()
         xb, _ = twin.split(next(iter(subset_loader(twin.learn.dls, 256))))

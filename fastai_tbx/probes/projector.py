@@ -93,7 +93,7 @@ class TensorBoardProjectorCallback(LoopCallback):
 
     def __init__(self, log_dir: LogDir | None = None, layer: nn.Module | str | None = None) -> None:
         super().__init__()
-        self.log_dir, self.layer = Folder(new_log_dir() if log_dir is None else log_dir).log_dir, layer
+        self.log_dir, self.layer = Folder(log_dir or new_log_dir()).log_dir, layer
 
     @contextmanager
     def _inside(self, part: Part) -> Iterator[None]:
@@ -153,6 +153,6 @@ def projector_word_embeddings(
         if len(words) != len(table.weight):
             raise ValueError(f"The vocab has {len(words)} words, but the layer has {len(table.weight)} rows")
         tables[tag] = table.weight[rows], list(words)[rows]
-    with open_writer(Folder(new_log_dir() if log_dir is None else log_dir)) as writer:
+    with open_writer(Folder(log_dir or new_log_dir())) as writer:
         for tag, (vectors, words) in tables.items():
             writer.add_embedding(vectors, words, tag=tag)
