@@ -20,7 +20,6 @@ from urllib.parse import urlsplit
 
 from ._console import say
 from ._events.folder import Folder, LogDir
-from .report import Report
 
 # %% ../nbs/viewer.ipynb #faf4a2ff
 def _following(plugin: Any) -> Any:
@@ -118,6 +117,8 @@ def on_kaggle() -> bool:
 
 def show_page(log_dir: LogDir) -> None:
     from IPython.display import display
+
+    from fastai_tbx.report import Report
 
     display(Report(log_dir))
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -69,3 +70,25 @@ def no_mkldnn(monkeypatch):
 def no_earlier_figures():
     "`show_results` leaves its figure open, which a later test would take for our leak."
     plt.close("all")
+
+
+FLAGS = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+FLAGS += " --use-angle=swiftshader --enable-unsafe-swiftshader"  # the projector needs WebGL
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no Chromium on PATH")
+    expect.set_options(timeout=10_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS.split())
+
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page(viewport={"width": 1280, "height": 720})
+    yield page
+    page.close()

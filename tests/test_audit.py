@@ -115,7 +115,7 @@ def test_the_audit_is_saved_in_the_run_and_shown_on_its_page(folder, run):
         assert read_run(run).audit[columns].values.tolist() == found.to_frame()[columns][:5].values.tolist()
         for html in found._repr_html_(), Report(run)._repr_html_():
             page = BeautifulSoup(html, "html.parser")
-            assert len(page.select(".gallery img")) == 7 and str(folder / "valid/a/leak.jpg") in page.text
+            assert len(page.select(".items tr[data-action] img")) == 7 and str(folder / "valid/a/leak.jpg") in page.text
         learn.fit(1, cbs=tb)
     assert read_run(run).fits.status.tolist() == ["finished"] * 2 and "2 leaked" in Board(run).texts("audit")[-1]
 
@@ -133,7 +133,8 @@ def test_texts_are_compared_without_their_padding_and_stay_text(tmp_path):
     leaks = {index: ("leaked", index + 8 if index < 47 else index - 8) for index in {*range(40, 55)} - {47}}
     assert issues(found) == leaks | {47: ("blank", None)}
     page = BeautifulSoup(found._repr_html_(), "html.parser")
-    assert {typed.text for typed in page.select(".pairs .typed")} == set(AWKWARD[:6]) and not page.select("script")
+    assert {typed.text for typed in page.select("[data-issue=leaked] div.typed")} == set(AWKWARD)
+    assert len(page.select("script")) == 1
 
 
 def customers(n=3000):

@@ -1,19 +1,13 @@
 """The demo's run in the real TensorBoard, in a real browser."""
 
 import re
-import shutil
 
 import pytest
 from helpers import tensorboard
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fastai_tbx import read_run
 from fastai_tbx.cli import main
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FLAGS = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
-FLAGS += " --use-angle=swiftshader --enable-unsafe-swiftshader"  # the projector needs WebGL
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on PATH")
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +18,9 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tab(demo):
-    expect.set_options(timeout=60_000)
-    with tensorboard(demo.log_dir.parent) as url, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split()).new_page()
+def tab(demo, browser):
+    with tensorboard(demo.log_dir.parent) as url:
+        page = browser.new_page()
         page.set_default_timeout(60_000)
 
         def show(name, query=""):

@@ -1,10 +1,12 @@
 """Tables of runs: each model's own results, the right "best", linked runs, and a terminal's width."""
 
+import copy
 import csv
 import io
 
 import pytest
 import torch
+from fastai.optimizer import SGD
 from helpers import At, Board, bare, board, digits, mlp, throw
 from torch import nn
 
@@ -59,6 +61,66 @@ def test_a_checkpoint_in_a_new_learner_is_the_same_model(tmp_path, run):
     learn.fit(2, 0.01, cbs=bare(run, HParams()))
     digits(path=tmp_path).load("early").fit(1, cbs=bare(run, HParams()))
     assert read_run(run).hparams["epochs"] == 5
+
+
+def other_activation():
+    return nn.Sequential(nn.Linear(64, 16), nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 10))
+
+
+def with_the_old_head(old):
+    model = redrawn()
+    model[3] = old.model[3]
+    return digits(lambda: model)
+
+
+def loaded_into_other_layers(old):
+    (new := digits(other_activation)).model.load_state_dict(old.model.state_dict())
+    return new
+
+
+def drawn_afresh_in_place(old):
+    old.model[0].reset_parameters()
+    return old
+
+
+def nearly_the_same(old):
+    new = digits(lambda: copy.deepcopy(old.model))
+    new.model[3].weight.data += 1e-3
+    return new
+
+
+def lazy(old):
+    return digits(lambda: nn.LazyLinear(10))
+
+
+def trained_unseen(old):
+    old.fit(1)
+    return old
+
+
+NEW = with_the_old_head, loaded_into_other_layers, drawn_afresh_in_place, nearly_the_same, lazy
+
+
+@pytest.mark.parametrize("second", [*NEW, trained_unseen])
+def test_a_model_is_the_old_one_only_on_evidence(second, run, capsys):
+    (old := digits()).fit(2, cbs=bare(run))
+    second(old).fit(1, cbs=bare(run))
+    assert [row["steps"] for row in rows(capsys, run).values()] == (["8", "4"] if second in NEW else ["12"])
+
+
+@pytest.mark.parametrize("model", [mlp, redrawn])
+@pytest.mark.parametrize("first_lr", [1e30, 0.0], ids=["nan", "unmoved"])
+def test_a_rerun_has_its_own_row_whatever_became_of_the_weights(first_lr, model, run, capsys):
+    digits(opt_func=SGD).fit(2, first_lr, cbs=bare(run, HParams()))
+    digits(model).fit(1, 0.1, cbs=bare(run, HParams()))
+    assert [float(row["lr"]) for row in rows(capsys, run).values()] == [first_lr, 0.1]
+
+
+def test_a_model_that_was_interrupted_goes_on_as_itself(run, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        (learn := digits()).fit(2, cbs=[bare(run), At("after_batch", 2, throw(KeyboardInterrupt))])
+    learn.fit(1, cbs=bare(run))
+    assert len(rows(capsys, run)) == 1
 
 
 def test_a_new_model_is_not_blamed_for_the_old_ones_nan(run):

@@ -190,7 +190,7 @@ def test_the_batches_on_which_probes_rest_lose_nothing(cbs, run, monkeypatch):
     )
     long_fit().fit(3, cbs=[board(run / "resting"), watcher, *cbs()])
     monkeypatch.setattr("fastai_tbx._loop.fit._OPENING", math.inf)
-    long_fit().fit(3, cbs=[board(run / "awake"), *cbs()])
+    long_fit().fit(3, cbs=[board(run / "awake"), At("before_batch", None, id), *cbs()])
     assert logged(run / "resting") == logged(run / "awake") and sum(rested) > 100
 
 

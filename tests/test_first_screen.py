@@ -3,17 +3,15 @@
 import json
 import os
 import re
+import subprocess
 import sys
 
 import psutil
 import pytest
 from helpers import At, bare, board, digits, eventually, get, mlp, python
-from playwright.sync_api import expect, sync_playwright
-from test_browser import CHROMIUM, FLAGS
+from playwright.sync_api import expect
 
 from fastai_tbx import Report, SyncWriter, _viewer, diagnose, read_run
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on PATH")
 
 
 def half_dead():
@@ -28,20 +26,6 @@ def root(tmp_path_factory):
     digits(n=256).fit(3, 0.01, cbs=board(root / "sound"))
     digits(half_dead, n=256).fit(3, 0.02, cbs=board(root / "sick"))
     return root
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split())
-
-
-@pytest.fixture
-def page(browser):
-    page = browser.new_page(viewport={"width": 1280, "height": 720})
-    yield page
-    page.close()
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +129,39 @@ def test_view_listens_on_loopback_and_keeps_every_point(root, tmp_path, server):
             writer.add_scalar("x", step, step)
     assert eventually(lambda: len(json.loads(get(f"{url}data/plugin/scalars/scalars?run=very_long&tag=x"))) == 1500)
     assert _viewer.start(str(root)).startswith(url)
+
+
+KERNEL = """
+import os, signal, sys
+from fastai_tbx import _viewer
+address = _viewer.start(sys.argv[1])
+signal.signal(signal.SIGINT, lambda *_: None)
+os.killpg(os.getpid(), signal.SIGINT)
+print(address.partition("#")[0], _viewer._started[sys.argv[1]][0].pid, flush=True)
+input()
+"""
+
+
+@pytest.mark.slow
+def test_the_server_waits_for_its_folder_outlives_an_interrupt_and_ends_with_its_kernel(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", KERNEL, tmp_path / "later"], **pipes) as kernel:
+        url, pid = kernel.stdout.readline().split()
+        assert json.loads(get(f"{url}data/plugin/fastai/runs")) == [] and not (tmp_path / "later").exists()
+        digits().fit(1, cbs=bare(tmp_path / "later/first"))
+        assert eventually(lambda: json.loads(get(f"{url}data/runs"))) == ["first"]
+        server = psutil.Process(int(pid))
+        kernel.kill()
+    assert eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_on_kaggle_show_displays_the_page_and_starts_no_server(root, monkeypatch):
+    shown, before = [], dict(_viewer._started)
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    monkeypatch.setattr(_viewer, "in_notebook", lambda: True)
+    monkeypatch.setattr("IPython.display.display", shown.append)
+    bare(root / "sick").show()
+    assert "dead_units" in shown[0]._repr_html_() and _viewer._started == before
 
 
 def test_a_tensorboard_that_lacks_pkg_resources_names_the_remedy(tmp_path):

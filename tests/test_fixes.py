@@ -51,6 +51,16 @@ def test_items_are_dropped_and_relabelled_and_the_learner_trains_on(name, tmp_pa
     assert targets(learn) == before
 
 
+def test_an_index_tells_items_of_one_name_apart(tmp_path):
+    frame = pd.DataFrame({"x": [0.0, 1, 2, 3, 4, 5], "y": list("ababab")}, index=[7, 8, 7, 7, 1, 2])
+    dls = TabularDataLoaders.from_df(frame, cont_names=["x"], y_names="y", valid_idx=[4, 5], bs=2)
+    (file := tmp_path / "fixes.csv").write_text("split,item,action,label,index\ntrain,7,drop,,2\ntrain,8,drop,,99\n")
+    assert apply_fixes(dls, file).train_ds.items.x.tolist() == [0, 3]
+    file.write_text("split,item,action,label,index\ntrain,7,drop,,1\n")
+    with pytest.raises(ValueError, match="Row 2 .* several items are called '7'"):
+        apply_fixes(dls, file)
+
+
 def test_a_second_round_keeps_the_first_and_an_export_needs_no_fastai_tbx(learn):
     for fix in ("train", 5, "relabel", "one"), ("train", 0, "drop", ""), ("train", 6, "relabel", "two"):
         learn.dls = apply_fixes(learn.dls, table(fix))

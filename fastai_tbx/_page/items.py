@@ -21,9 +21,9 @@ class Source(NamedTuple):
     "The item of which another is a copy."
 
     name: Any
-    split: str = ""
-    label: str = ""
-    card: Card | None = None
+    split: str
+    label: str
+    card: Card | None
 
 
 @dataclass
@@ -81,8 +81,8 @@ def flagged_items(audit: Audited, most: int) -> list[Item]:
         item.issue, item.proposal = row["issue"], proposal(row["split"], row["issue"], row["suggested"])
         item.card, item.error = card(key), audit.shown.get(key, {}).get("error", "")
         if row["same_as"] is not None:
-            its_key, *about = audit.shown.get(key, {}).get("source", [""])
-            item.source = Source(row["same_as"], *about)._replace(card=card(its_key))
+            its_key, split, label = audit.shown.get(key, {}).get("source", ["", "", ""])
+            item.source = Source(row["same_as"], split, label, card(its_key))
         items.append(item)
     return items
 

@@ -39,7 +39,7 @@ STATISTICS = [
     Statistic(tags.UPDATE_RATIO, "Updates", "relative to the weights", tags.WEIGHT_NORM),
     Statistic(tags.NO_GRAD, "Unused parameters", "no gradient so far", tags.WEIGHT_NORM, is_share=True),
 ]
-_COLUMNS = 240
+_COLUMNS, _ONSET = 240, 4  # in all; and to mark where a layer turns to NaN, after which it is blank
 _SHARES = LinearSegmentedColormap.from_list("shares", ["#88888822", "#f0a020aa", "#d92630ff"])  # none is faint
 _NONFINITE = 255, 0, 200, 255  # a colour that neither scale has
 
@@ -63,14 +63,14 @@ def _column_of(steps: NDArray[Any], span: tuple[float, float]) -> NDArray[Any]:
     return columns
 
 
-def _shown_steps(sampled: NDArray[Any], span: tuple[float, float], fit_starts: Sequence[int]) -> NDArray[Any]:
-    "The sampled step that each column stands for; -1 unless the column lies between two samples of one fit, or on one."
+def _shown_steps(sampled: NDArray[Any], span: tuple[float, float], breaks: Sequence[int]) -> NDArray[Any]:
+    "The sampled step that each column stands for; -1 unless it lies on one, or between two with no break."
     centres = np.ceil(span[0] + (np.arange(_COLUMNS) + 0.5) / _COLUMNS * (span[1] - span[0]))
     before = sampled[(np.searchsorted(sampled, centres, "right") - 1).clip(0)]
     after = sampled[np.searchsorted(sampled, centres).clip(max=len(sampled) - 1)]
-    is_one_fit = np.searchsorted(fit_starts, before, "right") == np.searchsorted(fit_starts, after, "right")
+    is_unbroken = np.searchsorted(breaks, before, "right") == np.searchsorted(breaks, after, "right")
     nearest = np.where(centres - before <= after - centres, before, after)
-    shown = np.where((before <= centres) & (centres <= after) & is_one_fit, nearest, -1)
+    shown = np.where((before <= centres) & (centres <= after) & is_unbroken, nearest, -1)
     shown[_column_of(sampled, span)] = sampled
     return shown
 
@@ -106,22 +106,25 @@ def _decades(values: NDArray[Any]) -> tuple[int, int]:
 
 # %% ../../nbs/page/layers.ipynb #d303a4ba
 def heat_map(
-    statistic: Statistic, series: Mapping[str, Curve], span: tuple[float, float], fit_starts: Sequence[int] = ()
+    statistic: Statistic, series: Mapping[str, Curve], span: tuple[float, float], breaks: Sequence[int] = ()
 ) -> HeatMap | None:
-    "`None` if the run lacks the statistic."
+    "`None` if the run lacks the statistic. No sample reaches across `breaks`, such as the start of a fit."
     if not (rows := _measured(statistic, series)):
         return None
     values = np.concatenate([row.values for row in rows.values()])
     low, high = _decades(values)
     lowest = "≤ " * bool((values == 0).any()) + tick(10.0**low)  # a logarithmic scale has no place for zero
     ticking = [curve.steps for tag, curve in series.items() if tag.startswith((statistic.clock, statistic.prefix))]
-    shown, grid = _shown_steps(np.unique(np.concatenate(ticking)), span, fit_starts), []
+    shown, grid = _shown_steps(np.unique(np.concatenate(ticking)), span, breaks), []
     for row in rows.values():
         shares = row.values if statistic.is_share else (np.log10(row.values.clip(1e-300)) - low) / (high - low)
         grid.append(_row(row, np.where(np.isfinite(row.values), shares.clip(0, 1), np.nan), shown, span))
     table, colours = np.array(grid), _SHARES if statistic.is_share else colormaps["viridis"]
     pixels = colours(table, bytes=True)
-    pixels[table < 0], pixels[np.isnan(table)] = 0, _NONFINITE
+    is_nan = np.isnan(table)
+    was_nan = np.pad(is_nan, ((0, 0), (_ONSET, 0)))[:, :_COLUMNS]
+    pixels[(table < 0) | is_nan] = 0
+    pixels[is_nan & ~was_nan] = _NONFINITE
     return HeatMap(
         anchor=statistic.prefix.rstrip("/"),
         statistic=statistic,
@@ -131,5 +134,5 @@ def heat_map(
         sampled=shown.tolist(),
         scale=["#" + bytes(colour).hex() for colour in colours(np.linspace(0, 1, 7), bytes=True)],
         ends=("0%", "100%") if statistic.is_share else (lowest, tick(10.0**high)),
-        has_nonfinite=bool(np.isnan(table).any()),
+        has_nonfinite=bool(is_nan.any()),
     )

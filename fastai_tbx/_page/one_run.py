@@ -16,7 +16,7 @@ import numpy as np
 
 from .._directions import best_index, direction
 from .._events import tags
-from .._events.facts import Audited, FitStart, Restored, Suspects
+from .._events.facts import Audited, FitStart, Origin, Restored, Suspects
 from .._events.times import FitTimes
 from .axes import counted, ink, number, short_id
 from .curves import Chart, Line, Mark
@@ -193,7 +193,8 @@ class RunView:
     def heat_maps(self) -> list[HeatMap]:
         # A layer that was frozen at first appears late, but the last sample is written in the model's order.
         in_order = {tag: self.series[tag] for tag in self.run.scalars.tag.drop_duplicates(keep="last")}
-        maps = [shown for each in STATISTICS if (shown := heat_map(each, in_order, self.span, self.fit_starts))]
+        breaks = sorted([*self.fit_starts, *(step for step, tag, _ in self.run._facts if tag == Origin.tag())])
+        maps = [shown for each in STATISTICS if (shown := heat_map(each, in_order, self.span, breaks))]
         for shown in maps:
             shown.marks = self._marks([shown.statistic.prefix + name for name in shown.rows])
         return maps
