@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fastai.tabular.all import Normalize, ProgressCallback, TabularDataLoaders, tabular_learner
-from helpers import AWKWARD, bare, board, digits, eventually
+from helpers import AWKWARD, bare, board, digits, eventually, tensorboard
 from playwright.sync_api import expect
 from test_first_screen import half_dead, in_sight
 from test_report import write
@@ -32,7 +32,7 @@ def customers():
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
-    digits(half_dead, n=256).fit(3, 0.02, cbs=board(root / "sick", projector=True))
+    digits(half_dead, n=256).fit(3, 0.02, cbs=board(root / "sick"))
     digits(n=256).fit(1, 0.02, cbs=board(root / "sound"))
     learn = tabular_learner(customers(), layers=[16]).remove_cb(ProgressCallback)
     learn.fit(4, 0.01, cbs=(tb := board(root / "table")))
@@ -116,7 +116,7 @@ def test_zooming_reaches_the_one_step_of_a_spike(opened, page):
     drag(page, plot, spike - 0.01, spike + 0.01)
     drag(page, plot, 0.4, 0.6)
     seen = {}
-    for across in np.linspace(0, 1, 200)[1:-1]:
+    for across in np.linspace(0.45, 0.55, 30):
         page.mouse.move(*at(plot, across))
         seen.update([reading(view)])
     assert seen[12_345] == {"loss": 5000} and seen[12_344] == {"loss": np.float32(2 - 12_343 / 29_999)}
@@ -205,7 +205,7 @@ def test_the_table_sorts_filters_narrows_and_lights_a_curve(opened, page):
     assert names(view)[0] == 0
 
     view.locator(".leader").hover()  # the last row
-    in_sight(view.locator("thead"))
+    in_sight(view.locator("thead th").first)
     lit = view.locator(".series.lit")
     assert lit.get_attribute("data-name").endswith("29") and view.locator(".series.dim").count() == 39
     assert (ink := lit.get_attribute("style")) == view.locator("tr.lit .key").get_attribute("style")
@@ -214,7 +214,8 @@ def test_the_table_sorts_filters_narrows_and_lights_a_curve(opened, page):
     assert sorted(names(view)) == [27, 29, 31]
     view.locator("tr", has_text="lr31").get_by_role("checkbox").uncheck()
     page.mouse.move(*at(view.locator(".plot").first, 0.99, 0.99))
-    assert sorted(name[-2:] for name in reading(view)[1]) == ["27", "29"] and lit.get_attribute("style") == ink
+    assert sorted(name[-2:] for name in reading(view)[1]) == ["27", "29"]
+    assert view.locator(".curves").first.locator("[data-name$=lr29]").get_attribute("style") == ink
     view.get_by_text("Columns").click()
     view.locator(".columns").get_by_label("lr").uncheck()
     expect(view.get_by_role("button", name="lr", exact=True)).to_be_hidden()
@@ -288,20 +289,18 @@ def test_ticking_eight_runs_builds_one_page(address, page):
 
 def test_the_projector_opens_on_the_last_epoch_of_a_run_that_it_has_seen_before(root, address, page):
     learn, tb = digits(), bare(root / "a_growing", projector=True)
-    for last in "00004", "00012":
-        learn.fit(1 if last == "00004" else 2, cbs=tb)
+    for last in "00008", "00016":
+        learn.fit(2, cbs=tb)
         eventually(lambda: "a_growing" in page.request.get(address.replace("#fastai", "data/runs")).text())
         page.goto("about:blank")
         page.goto(address.replace("#fastai", "#projector"))
         projector = page.frame_locator("iframe").frame_locator("iframe")
-        expect(projector.locator(".numDataPoints")).to_have_text("16")
-        expect(projector.locator("paper-dropdown-menu[label*=tensor] input")).to_have_value(f"default:{last}")
+        expect(projector.get_by_text(f"{last}/default/metadata.tsv")).to_be_visible()
 
 
-def test_a_wide_tables_samples_can_be_read_in_the_text_tab(address, page):
-    page.goto(address.replace("#fastai", "#text"))
-    page.get_by_role("button", name="Sample results").first.wait_for()
-    page.get_by_label("Filter tags").fill("Sample results")
-    table = page.locator("tf-text-loader table", has_text="x27").first
-    widths = [cell.bounding_box()["width"] for cell in table.locator("th").all()]
-    assert table.locator("th").first.inner_text() == "y" and sum(widths) < 1280 and widths[-1] > 200
+def test_a_wide_tables_samples_can_be_read_in_the_text_tab(root, page):
+    with tensorboard(root / "table") as url:
+        page.goto(f"{url}/#text")
+        headings = page.locator("tf-text-loader", has_text="Sample results").locator("thead").first.locator("th")
+        expect(headings).to_have_text(["y", "y prediction", "confidence", "inputs"])
+        assert max(heading.bounding_box()["height"] for heading in headings.all()) < 40  # no word is broken

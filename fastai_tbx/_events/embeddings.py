@@ -66,9 +66,14 @@ def embedding_files(
             raise ValueError(f"There are {len(values)} {name} for {len(vectors)} vectors")
     name, folder = f"{tag}:{step:05d}", f"{step:05d}/{quote(tag, safe='')}"
     earlier = text_format.Parse(config, ProjectorConfig()).embeddings
-    index = ProjectorConfig()  # the tab opens the first entry, so that is the newest
+    for other in earlier:
+        other.tensor_name = other.tensor_name.replace(f"{tag} (latest):", f"{tag}:")
+    others = [other for other in earlier if other.tensor_name != name]
+    if any(other.tensor_name.startswith(f"{tag}:") for other in others):
+        name = f"{tag} (latest):{step:05d}"  # the tab opens the name that sorts first
+    index = ProjectorConfig()
     info = index.embeddings.add(tensor_name=name, tensor_path=f"{folder}/tensors.tsv")
-    index.embeddings.extend(other for other in earlier if other.tensor_name != name)
+    index.embeddings.extend(others)
     tsv = io.BytesIO()
     np.savetxt(tsv, vectors, "%.7g", "\t")
     files = {info.tensor_path: tsv.getvalue()}

@@ -6,6 +6,7 @@
 __all__ = ['from_decoded', 'cells', 'summary', 'card_of', 'for_the_page']
 
 # %% ../../nbs/pictures/samples.ipynb #2ff7694e
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -57,14 +58,12 @@ def cells(sample: Sample) -> dict[str, str]:
 
 
 def _narrow_cells(sample: Sample) -> dict[str, str]:
-    "TensorBoard squeezes a table into its card, so many inputs share one cell."
+    "TensorBoard breaks words and numbers to make a table fit. So many inputs share one cell, in short lines."
     if len(sample.inputs) <= _FEW_INPUTS:
         return cells(sample)
-    inputs = ", ".join(
-        f"{name}\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}{sample.text_of(v)}" for name, v in sample.inputs.items()
-    )
-    row = cells(replace(sample, inputs={}))
-    return row | {"(inputs)" if "inputs" in row else "inputs": inputs}
+    inputs = ", ".join(f"{name}={sample.text_of(value)}" for name, value in sample.inputs.items())
+    row = {name: textwrap.fill(text, 16) for name, text in cells(replace(sample, inputs={})).items()}
+    return row | {"(inputs)" if "inputs" in row else "inputs": textwrap.fill(inputs, 48, break_on_hyphens=False)}
 
 
 def summary(tag: str, samples: Sequence[Sample]) -> Summary.Value:

@@ -1,6 +1,7 @@
 // A chart's exact values, and its zoom. The charts of one grid zoom together.
 
 const MOST_DOTS = 40;
+const NEAR = 0.06; // of the height of a chart, within which a run counts as pointed at
 const STRETCHES = 500; // each is drawn as its lowest and highest point
 
 function roundValues(low, high, least = 0) {
@@ -119,10 +120,11 @@ class Chart {
       const { steps, values } = pointsOf(line);
       const place = nearest(steps, step);
       const isOver = step < steps[0] || step > steps.at(-1);
-      return { line, at: steps[place], value: values[place], gap: Math.abs(this.y.share(values[place]) - height) + isOver || 9 };
+      return { line, at: steps[place], value: values[place], gap: isOver || !Number.isFinite(values[place]) ? Infinity : Math.abs(this.y.share(values[place]) - height) };
     });
-    const { line: pointed } = readings.reduce((a, b) => (b.gap < a.gap ? b : a));
-    if (pointed.dataset.row) readings.sort((a, b) => b.value - a.value);
+    const { line: closestLine, gap } = readings.reduce((a, b) => (b.gap < a.gap ? b : a));
+    const pointed = gap < NEAR ? closestLine : null;
+    if (closestLine.dataset.row) readings.sort((a, b) => b.value - a.value);
     const rows = readings.map(({ line, at, value }) =>
       make(
         "div",
@@ -136,7 +138,7 @@ class Chart {
     this.zoom.pointed = step;
     this.cursor.hidden = step < this.x.low || step > this.x.high;
     this.cursor.style.left = `${100 * this.x.share(step)}%`;
-    light(this.root, pointed.dataset.row);
+    light(this.root, pointed?.dataset.row ?? "");
     showTip(this.root, event, make("b", {}, `step ${whole(step)}`), make("div", { className: rows.length > 20 ? "many" : "" }, ...rows));
   }
 
