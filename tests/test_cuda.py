@@ -57,8 +57,11 @@ def assert_untouched(build, run, *extra):
     found = fit(board(run, projector=True), *extra)
     seen = Board(run)
     assert seen.graph() and "Sample results" in seen.tags and "nonfinite" not in seen.tags and seen.under("act_std/")
-    if found != expected and fit() != expected:
-        pytest.skip("fastai alone does not repeat itself")
+    # Under CUDA graphs, about one bare fit in four ends on a second set of weights.
+    if found != expected and (other := next((again for _ in range(20) if (again := fit()) != expected), None)):
+        if other != found:
+            pytest.skip("fastai alone does not repeat itself")
+        expected = other
     assert [key for key in expected if found[key] != expected[key]] == []
 
 

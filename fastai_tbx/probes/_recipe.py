@@ -10,7 +10,7 @@ import importlib.metadata
 import platform
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -122,7 +122,7 @@ def _transforms(dl: Any) -> list[tuple[str, Any]]:
 
 def _fingerprint(dl: Any) -> str | None:
     "A sampler is not iterated, since that may draw random numbers."
-    if loaders.is_stream(dl):
+    if loaders.is_stream(dl) or not isinstance(dl.dataset, Sized):
         return None
     sampler = vars(dl).get("sampler")
     chosen = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler

@@ -76,7 +76,8 @@ function replacePage(html) {
 }
 
 // A new page would end a drag, close a menu or drop a selection.
-const isHeld = () => Boolean(pointer?.buttons) || !getSelection().isCollapsed || element("page").contains(document.activeElement.closest("select, [type=number]"));
+const MENU = CSS.supports("selector(:open)") ? "select:open" : "select:focus";
+const isHeld = () => Boolean(pointer?.buttons || !getSelection().isCollapsed || document.querySelector(MENU));
 
 function say(text, isWorking = false) {
   element("status").textContent = text;
