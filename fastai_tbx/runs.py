@@ -14,6 +14,8 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ from ._events.folder import Folder, LogDir, is_event_file
 from ._events.names import NEWEST_HPARAMS
 from ._events.reader import Reader
 from ._events.times import FitTimes
-from ._setups import Setup, differing, joined, validation_sets
+from ._setups import Setup, differing, joined, scored_alike, validation_sets
 
 # %% ../nbs/runs.ipynb #aaf7d696
 _PROBES = tuple(tag for name, tag in vars(tags).items() if name.isupper() and tag.endswith("/")) + ("amp/", "speed/")
@@ -132,14 +134,22 @@ class Run:
         It begins with the `hparams`, which are all that an older run, or another logger's, has."""
         return self._setup().entries
 
+    @cached_property
+    def _recipes(self) -> list[tuple[int, dict[str, Any]]]:
+        "The step after which each fit began, and its recipe."
+        latest = ((fit._offset, {tag: fields for _, tag, fields in fit._facts}) for fit in self._fits())
+        return [(step, Recipe.load(facts[Recipe.tag()]).entries) for step, facts in latest if Recipe.tag() in facts]
+
     def _setup(self) -> Setup:
-        model, recipes, saved = self._models()[-1], list[dict[str, Any]](), list[str]()
-        for fit in model._fits():
-            latest = {tag: fields for _, tag, fields in fit._facts}
-            recipes += [Recipe.load(latest[Recipe.tag()]).entries] if Recipe.tag() in latest else []
-        for _, tag, fields in model._facts:
-            saved += Checkpoints.load(fields).names if tag == Checkpoints.tag() else []
-        return joined(model.hparams, recipes, saved)
+        model = self._models()[-1]
+        saved = [Checkpoints.load(fields).names for _, tag, fields in model._facts if tag == Checkpoints.tag()]
+        return joined(model.hparams, [recipe for _, recipe in model._recipes], chain.from_iterable(saved))
+
+    def _best(self, tag: str, steps: NDArray[Any], values: NDArray[Any], given: Mapping[str, str]) -> int | None:
+        "The place of the best of a series, since the validation set or the loss last changed."
+        pairs = reversed(list(pairwise(self._recipes)))
+        since = next((step for (_, before), (step, after) in pairs if not scored_alike(before, after, tag)), None)
+        return best_index(tag, values if since is None else np.where(steps > since, values, np.nan), given)
 
     @property
     def status(self) -> str:
@@ -201,10 +211,10 @@ class Run:
 
     def _metrics(self, best: Mapping[str, str] | None = None) -> pd.DataFrame:
         "The final and best value of each loss and metric of the latest model."
-        series, rows = self._models()[-1]._series(), {}
-        for tag in _metric_tags(series):
-            _, values = series[tag]
-            index = best_index(tag, values, best or {})
+        model, rows = self._models()[-1], {}
+        for tag in _metric_tags(series := model._series()):
+            steps, values = series[tag]
+            index = model._best(tag, steps, values, best or {})
             rows[tag] = values[-1], math.nan if index is None else values[index]
         return pd.DataFrame.from_dict(rows, orient="index", columns=["final", "best"])
 

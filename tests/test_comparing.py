@@ -116,6 +116,20 @@ def test_a_rerun_has_its_own_row_whatever_became_of_the_weights(first_lr, model,
     assert [float(row["lr"]) for row in rows(capsys, run).values()] == [first_lr, 0.1]
 
 
+def test_the_checkpoint_of_a_model_that_trains_only_an_adapter_is_that_model(tmp_path, run, capsys):
+    def adapted():
+        layers = [nn.Linear(64, 64) for _ in range(20)]
+        layers[1:1] = nn.Linear(64, 2), nn.Linear(2, 64)
+        model = nn.Sequential(*layers, nn.Linear(64, 10)).requires_grad_(False)
+        model[1].requires_grad_(True)
+        return model
+
+    (learn := digits(adapted, path=tmp_path)).fit(1, 0.1, cbs=bare(run))
+    learn.save("tuned", with_opt=False)
+    digits(adapted, path=tmp_path).load("tuned", with_opt=False).fit(1, cbs=bare(run))
+    assert len(rows(capsys, run)) == 1
+
+
 def test_a_model_that_was_interrupted_goes_on_as_itself(run, capsys):
     with pytest.raises(KeyboardInterrupt):
         (learn := digits()).fit(2, cbs=[bare(run), At("after_batch", 2, throw(KeyboardInterrupt))])

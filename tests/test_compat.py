@@ -121,6 +121,7 @@ CHECKS = {
     "no_operator_modes": lambda: written_by(lambda: under(compat.no_operator_modes(), lambda: torch.ones(1))) == [],
     "rows_of": lambda: list(compat.rows_of(TfmdLists([5, 6], OnValidation(), split_idx=0), [1], 1)) == [-6],
     "schedule_ends": lambda: compat.schedule_ends(schedule.combined_cos(0.5, 1, 3, 2)) == [1, 3, 3, 2],
+    "schedule_phases": lambda: compat.schedule_phases(schedule.SchedPoly(1, 3, 2)) == [("poly2", 1, 3)],
     "schedule_turns": lambda: compat.schedule_turns(schedule.combined_cos(0.25, 1, 3, 2)) == [0.25],
 }
 

@@ -12,13 +12,14 @@ import torch
 from bs4 import BeautifulSoup
 from fastai.tabular import all as tab
 from fastai.vision import all as fv
-from helpers import At, bare, digits, mlp, throw
+from helpers import At, bare, board, digits, mlp, throw
 from test_report import texts, write
 from torch import nn
 from torch.utils import data
 from zoo import ZOO
 
 from fastai_tbx import HParams, Report, diff_runs, read_run
+from fastai_tbx._reading.fingerprint import fingerprint
 from fastai_tbx.cli import main
 
 
@@ -101,7 +102,44 @@ def weighted(weight):
     return digits(loss_func=fv.CrossEntropyLossFlat(weight=torch.full((10,), weight)))
 
 
+class Weighed(nn.Module):
+    def __init__(self, rare):
+        super().__init__()
+        self.weights = torch.tensor([rare] * 10)
+
+    def forward(self, out, y):
+        self.latest = out.sum().item()
+        return nn.functional.cross_entropy(out, y, self.weights)
+
+
+def scheduled(schedule, cb):
+    digits().fit(1, cbs=[cb, fv.ParamScheduler({"lr": schedule})])
+
+
+def with_optimizer(make, cb):
+    learn = digits()
+    learn.opt = make(learn.model.parameters(), 0.01, wd=0.1)
+    learn.fit(1, cbs=cb)
+
+
+def without(layer, cb):
+    learn = digits()
+    learn.create_opt()
+    learn.model[layer].requires_grad_(False)
+    learn.fit(1, cbs=cb)
+
+
+def ranged(high, cb):
+    digits(lambda: nn.Sequential(nn.Linear(64, 10), fv.SigmoidRange(0, high))).fit(1, cbs=cb)
+
+
 CHANGES = {
+    "model.1.high": ((1, 5), ranged),
+    "frozen": ((0, 3), without),
+    "optimizer": ((fv.Adam, fv.Lamb), with_optimizer),
+    "optimizer.k": ((2, 6), lambda v, cb: with_optimizer(lambda *a, **k: fv.Lookahead(fv.Adam(*a, **k), v), cb)),
+    "schedule.lr_shape": ((fv.SchedCos(0.1, 0.01), fv.SchedPoly(0.1, 0.01, 2)), scheduled),
+    "loss_func.weights": ((1.0, 2.0), lambda v, cb: digits(loss_func=Weighed(v)).fit(1, cbs=cb)),
     "lr": ((0.1, 0.2), lambda v, cb: one_cycle(digits(), cb, lr_max=v)),
     "wd": ((0.1, 0.2), lambda v, cb: one_cycle(digits(), cb, wd=v)),
     "schedule.lr_turns_at schedule.mom_turns_at": ((0.25, 0.5), lambda v, cb: one_cycle(digits(), cb, pct_start=v)),
@@ -136,7 +174,7 @@ def test_loaded_weights_and_saved_checkpoints_are_recorded(tmp_path):
 
 
 class Notify(fv.Callback):
-    def __init__(self, url, api_key, channel, where, action, headers, every):
+    def __init__(self, url, api_key, channel, where, action, headers, every, pin_password=12345678, to="SECRET.org"):
         super().__init__()
         fv.store_attr()
 
@@ -163,7 +201,7 @@ def test_the_commit_is_recorded_and_no_secret_address_or_source(tmp_path, monkey
     assert (setup["git.commit"], setup["callback.Notify.every"]) == (git("rev-parse", "HEAD"), 5)
     assert differences("runs/a", "runs/b") == {"git.clean": (True, False)}
     written = b"".join(file.read_bytes() for file in tmp_path.glob("runs/*/*"))
-    assert b"SECRET" not in written and str(tmp_path).encode() not in written
+    assert b"SECRET" not in written and b"12345678" not in written and str(tmp_path).encode() not in written
 
 
 X, Y = torch.randn(60, 64, generator=torch.Generator().manual_seed(0)), torch.arange(60) % 2
@@ -180,7 +218,30 @@ class Own(data.Dataset):
         return self.x[index], self.y[index]
 
 
+class InATable(Own):
+    def __init__(self, rows):
+        self.frame = pd.DataFrame(X[rows].numpy()).assign(y=Y[rows].numpy()).sort_values(0, ignore_index=True)
+
+    def __len__(self):
+        return len(self.frame)
+
+    def __getitem__(self, index):
+        return self.frame.iloc[index, :64].to_numpy(np.float32), self.frame.y[index]
+
+
+class InADict(Own):
+    def __init__(self, rows):
+        self.encodings, self.y = {"ids": X[rows].tolist()}, Y[rows].tolist()
+
+    def __getitem__(self, index):
+        return torch.tensor(self.encodings["ids"][index]), self.y[index]
+
+
 LOADERS = {
+    "table": lambda rows: data.DataLoader(InATable(rows), 8),
+    "dict": lambda rows: data.DataLoader(InADict(rows), 8),
+    "joined": lambda rows: data.DataLoader(data.ConcatDataset([Own(rows), Own([0, 1])]), 8),
+    "batches": lambda rows: data.DataLoader(data.TensorDataset(X, Y), batch_sampler=[rows[:10], rows[10:]]),
     "tensors": lambda rows: data.DataLoader(data.TensorDataset(X[rows], Y[rows]), 8),
     "subset": lambda rows: data.DataLoader(data.Subset(data.TensorDataset(X, Y), rows), 8),
     "sampler": lambda rows: data.DataLoader(data.TensorDataset(X, Y), 8, sampler=data.SubsetRandomSampler(rows)),
@@ -197,6 +258,32 @@ def test_splits_of_one_size_and_one_order_of_labels_are_told_apart(kind, tmp_pat
         fv.Learner(dls, mlp(), fv.CrossEntropyLossFlat()).fit(1, cbs=recorded(tmp_path / run))
     assert differences(tmp_path / "a", tmp_path / "again") == {}
     assert list(differences(tmp_path / "a", tmp_path / "b")) == ["data.valid"]
+
+
+def test_a_list_with_code_of_its_own_is_not_read(run):
+    class Counting(list):
+        def __getitem__(self, index):
+            read.append(index)
+            return super().__getitem__(index)
+
+    read, rows = [], list(zip(X, Y))
+    dls = fv.DataLoaders(data.DataLoader(Counting(rows[:40]), 8), data.DataLoader(Counting(rows[40:]), 8))
+    fv.Learner(dls, mlp(), fv.CrossEntropyLossFlat()).fit(1, cbs=board(run))
+    assert len(read) == 60
+
+
+def test_the_same_files_in_another_table_are_the_same_items():
+    frame = pd.DataFrame({"kind": ["a", "b"] * 10, "file": [f"{n}.jpg" for n in range(20)]})
+    other = frame.sample(frac=1, ignore_index=True).assign(note="x", width=3)
+    assert fingerprint(frame, range(20)) == fingerprint(other, range(20)) != fingerprint(frame[:19], range(19))
+
+
+def test_an_earlier_fit_on_other_items_does_not_give_the_best_score(run):
+    learn = digits(n=400)
+    learn.fit(3, 0.01, cbs=recorded(run))
+    earlier, learn.dls = learn.recorder.values[-1][1], digits(n=400, scale=-1, n_valid=32).dls
+    learn.fit(1, 1e-6, cbs=recorded(run))
+    assert earlier < (later := learn.recorder.values[-1][1]) and f"best {later:.4g} at" in page(run).text
 
 
 def test_other_features_on_the_same_rows_still_compare(tmp_path):

@@ -6,26 +6,36 @@
 __all__ = ['checksum', 'recorded', 'arguments']
 
 # %% ../../nbs/observe/arguments.ipynb #1e1b63f9
+import dis
 import inspect
 import numbers
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache, partial
+from types import CodeType
 from typing import Any
 
 import numpy as np
 from fastai.data.transforms import CategoryMap
 from fastcore.foundation import L
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.distributions import Distribution
+from torch.optim.lr_scheduler import LRScheduler
 
 from . import compat
 from .tensors import plain
 
 # %% ../../nbs/observe/arguments.ipynb #23f5b2e9
-_PRIVATE = re.compile(r"key|token|secret|passw|pwd|credential|auth|user|url|host|name$|path|dir$|folder|file", re.I)
+_PRIVATE = re.compile(
+    r"key|token|secret|pass|pw|credential|auth|user|login|account|mail|url|host|server|bucket|_id$"
+    r"|name$|path|dir$|folder|file",
+    re.I,
+)
+_WORD = re.compile(r"[A-Za-z_]{0,24}\d{0,3}")
+_LARGE = 100_000  # a smaller number under a private name is a setting, such as `max_tokens`
 _SHORTEST_SECRET = 6  # letters; a shorter value of the environment, such as "1", is in many texts by chance
 
 
@@ -38,7 +48,7 @@ def _text(name: str, text: str) -> str | None:
         return None
     if len(text) >= _SHORTEST_SECRET and any(len(v) >= _SHORTEST_SECRET and v in text for v in os.environ.values()):
         return None
-    return text if re.fullmatch(r"[\w .,+-]{0,24}", text) else checksum(text)
+    return text if _WORD.fullmatch(text) else checksum(text)
 
 # %% ../../nbs/observe/arguments.ipynb #cc568cc0
 _SPELLED, _SUMMED = 8, 64  # the values of a list that are given in full, and that its checksum covers
@@ -50,9 +60,11 @@ def _plain(name: str, value: Any) -> Any:
     value = value.name if isinstance(value, Enum) else value.item() if isinstance(value, np.generic) else value
     if isinstance(value, str):
         return _text(name, value)
+    if isinstance(value, int):
+        return None if value >= _LARGE and _PRIVATE.search(name) else value
     if isinstance(value, numbers.Real):
-        return value if isinstance(value, int) else float(f"{float(value):.6g}")
-    if isinstance(value, Tensor | np.ndarray):
+        return float(f"{float(value):.6g}")
+    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.layout == strided and not value.is_meta):
         values = (plain(value).detach() if isinstance(value, Tensor) else value).reshape(-1)
         count, first = len(values), values[:_SUMMED].tolist()
         if count == 1:
@@ -67,11 +79,25 @@ def _plain(name: str, value: Any) -> Any:
     return f"({text})" if count <= _SPELLED else f"{count} values {checksum(text)}"
 
 # %% ../../nbs/observe/arguments.ipynb #065367ba
+def _set_from(code: CodeType, parameters: Sequence[str]) -> list[str]:
+    steps = [(step.positions and step.positions.lineno, step) for step in dis.get_instructions(code)]
+    loads = [(line, step.argval) for line, step in steps if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))]
+    lines = {line for line, names in loads if set(parameters) & set(names if isinstance(names, tuple) else [names])}
+    return [step.argval for line, step in steps if step.opname == "STORE_ATTR" and line in lines]
+
+
 @lru_cache(512)
-def _parameters_of(kind: type) -> list[str]:
-    makers = [inspect.unwrap(vars(base)["__init__"]) for base in kind.__mro__ if "__init__" in vars(base)]
-    codes = [maker.__code__ for maker in makers if inspect.isfunction(maker)]
-    return [name for code in codes for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]]
+def _names_in(kind: type) -> list[str]:
+    names: list[str] = []
+    for base in kind.__mro__:
+        if isinstance(signature := vars(base).get("__signature__"), inspect.Signature):  # as `SigmoidRange` has
+            names += signature.parameters
+        if inspect.isfunction(maker := inspect.unwrap(vars(base).get("__init__", len))):
+            code = maker.__code__
+            parameters = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+            is_others = not base.__module__.startswith(("torch.", "fastai.", "fastcore.", "fasttransform."))
+            names += [*parameters, *(_set_from(code, parameters) if is_others else ())]
+    return [name for name in names if not name.startswith("_")]
 
 
 def _given(thing: Any) -> dict[str, Any]:
@@ -79,9 +105,7 @@ def _given(thing: Any) -> dict[str, Any]:
         return thing.keywords
     own = {} if inspect.isroutine(thing) or isinstance(thing, type) else getattr(thing, "__dict__", {})
     kind: type = type(thing)
-    given = {name: own[name] for name in _parameters_of(kind) if name in own}
-    if isinstance(thing, nn.Module) and not kind.__module__.startswith(("torch.", "fastai.")):
-        given |= {name: value for name, value in own.items() if not name.startswith("_") and name != "training"}
+    given = {name: own[name] for name in _names_in(kind) if name in own}
     if "bias" in own.get(compat.PARAMETERS, ()):
         given["bias"] = own[compat.PARAMETERS]["bias"] is not None
     if isinstance(mixing := own.get("distrib"), Distribution) and hasattr(mixing, "concentration1"):
@@ -103,8 +127,9 @@ def recorded(path: str, value: Any, depth: int = 0) -> dict[str, Any]:
     "`value` as flat entries under `path`. What can be called gives its name, and then its own arguments."
     if (simple := _plain(path.rpartition(".")[2], value)) is not None:
         return {path: simple}
-    if callable(value):
-        return {path: _called(value)} | (arguments(path, value, depth + 1) if depth < _DEEPEST else {})
+    if callable(value) or isinstance(value, LRScheduler):
+        skip = (Tensor,) if isinstance(value, nn.Module) else ()  # a layer's tensors are its state
+        return {path: _called(value)} | (arguments(path, value, depth + 1, skip) if depth < _DEEPEST else {})
     if depth == _DEEPEST or not isinstance(value, (dict, *_LISTS)) or len(value) > _MOST_PARTS:
         return {}
     if isinstance(value, dict):  # its texts could be anything, under any name
@@ -114,10 +139,9 @@ def recorded(path: str, value: Any, depth: int = 0) -> dict[str, Any]:
     return {key: entry for part in parts for key, entry in part.items()}
 
 
-def arguments(path: str, thing: Any, depth: int = 0) -> dict[str, Any]:
-    "The arguments of `thing`, as flat entries under `path`. The tensors of a model's layer are its state."
+def arguments(path: str, thing: Any, depth: int = 0, skip: tuple[type, ...] = ()) -> dict[str, Any]:
+    "The arguments of `thing` that are not of the types `skip`, as flat entries under `path`."
     entries: dict[str, Any] = {}
     for name, value in _given(thing).items():
-        if not (isinstance(thing, nn.Module) and isinstance(value, Tensor)):
-            entries |= recorded(f"{path}.{name}", value, depth)
+        entries |= {} if isinstance(value, skip) else recorded(f"{path}.{name}", value, depth)
     return entries

@@ -8,7 +8,7 @@ __all__ = ['no_torch_function', 'no_operator_modes', 'no_autocast', 'has_storage
            'PARAMETERS', 'BUFFERS', 'COMPILED_CALL', 'COMPILED_CHILD', 'HOOKS', 'WITH_EVENTS', 'CALL_ONE',
            'RECORDERS_METRICS', 'BROADCAST', 'BATCH_EVENTS', 'uncompiled', 'collectives_so_far', 'result_shape',
            'version', 'is_enabled', 'OperatorMode', 'asks_its_learner', 'start_epoch', 'knows_its_types', 'teach_types',
-           'epoch_order', 'rows_of', 'schedule_ends', 'schedule_turns']
+           'epoch_order', 'rows_of', 'schedule_phases', 'schedule_ends', 'schedule_turns']
 
 # %% ../../nbs/observe/compat.ipynb #b104298a
 import inspect
@@ -138,17 +138,26 @@ def rows_of(lists: Any, rows: list[int], split_idx: int | None) -> Any:
     return lists._new(lists._get(rows), split_idx=split_idx)
 
 
-def schedule_ends(sched: Callable[[float], Any]) -> list[Any]:
-    "The values between which a schedule of fastai's moves, read without calling it; none for any other schedule."
-    if isinstance(sched, schedule._Annealer):
-        return [sched.start, sched.end] if sched.f.__module__ == schedule.__name__ else []
-    if not inspect.isfunction(sched) or sched.__module__ != schedule.__name__:
-        return []
-    return [end for part in inspect.getclosurevars(sched).nonlocals["scheds"] for end in schedule_ends(part)]
+def _closed_over(sched: Callable[[float], Any]) -> dict[str, Any]:
+    is_fastais = inspect.isfunction(sched) and sched.__module__ == schedule.__name__
+    return dict(inspect.getclosurevars(sched).nonlocals) if is_fastais else {}
 
-# %% ../../nbs/observe/compat.ipynb #c6133242
+
+def schedule_phases(sched: Callable[[float], Any]) -> list[tuple[str, Any, Any]]:
+    "The shape, start and end of each phase of a schedule of fastai's, read without calling it; none for any other."
+    if isinstance(sched, schedule._Annealer):
+        is_fastais = sched.f.__module__ == schedule.__name__
+        return [(sched.f.__name__.removeprefix("sched_"), sched.start, sched.end)] if is_fastais else []
+    own = _closed_over(sched)
+    if "power" in own:
+        return [(f"poly{own['power']:g}", own["start"], own["end"])]
+    return [phase for part in own.get("scheds", ()) for phase in schedule_phases(part)]
+
+
+def schedule_ends(sched: Callable[[float], Any]) -> list[Any]:
+    return [end for _, *ends in schedule_phases(sched) for end in ends]
+
+
 def schedule_turns(sched: Callable[[float], Any]) -> list[float]:
-    "The shares of the fit at which a combined schedule of fastai's goes from one part to the next."
-    if not inspect.isfunction(sched) or sched.__module__ != schedule.__name__:
-        return []
-    return list(inspect.getclosurevars(sched).nonlocals["pcts"][1:-1].tolist())
+    "The shares of the fit at which a combined schedule goes from one phase to the next."
+    return [float(share) for share in _closed_over(sched).get("pcts", ())[1:-1]]

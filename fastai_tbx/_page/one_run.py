@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .._directions import best_index, direction
+from .._directions import direction
 from .._events import tags
 from .._events.facts import Audited, FitStart, Origin, Restored, Suspects
 from .._events.times import FitTimes
@@ -114,7 +114,7 @@ class RunView:
         return list(dict.fromkeys(tag for shown in self._evidence.values() for tag in shown))
 
     def best(self, tag: str) -> int | None:
-        return best_index(tag, self.series[tag].values, self.given)
+        return self.run._best(tag, *self.series[tag], self.given)
 
     def when(self, step: int) -> str:
         "A step by its epoch, as the fit's own table numbers it."

@@ -7,7 +7,9 @@ __all__ = ['fingerprint']
 
 # %% ../../nbs/reading/fingerprint.ipynb #c3724b61
 import numbers
+from collections import UserDict
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -20,13 +22,12 @@ from torch.utils import data
 from .._observe import kinds
 from .._observe.arguments import checksum
 from .._observe.tensors import plain
-from .names import is_path, lists_of
+from .names import is_path, is_plain_list, lists_of
 from .._stats.sampling import spread
 
 # %% ../../nbs/reading/fingerprint.ipynb #47f75b36
 _NAMED, _SAMPLED = 10_000, 32  # the items that are looked at, if they have names and if they are arrays
 _VALUES = 16  # of each array
-_HOLDERS = list, tuple, L, Tensor, np.ndarray, pd.DataFrame, pd.Series
 
 
 def _essence(item: Any) -> str:
@@ -43,40 +44,53 @@ def _essence(item: Any) -> str:
     return " ".join(map(_essence, parts[:_VALUES]))
 
 
+def _of_table(table: pd.DataFrame) -> list[str]:
+    "A column of texts that hardly repeat names the rows, whatever their labels and the other columns are."
+    for _, column in table.items():
+        if isinstance(column.iloc[0], str | PurePath) and column.astype(str).nunique() > 0.9 * len(column):
+            return list(map(_essence, column))
+    return [_essence(row) for row in table.iloc[spread(range(len(table)), _SAMPLED)].itertuples(name=None)]
+
+
 def _of_rows(holder: Any, rows: Sequence[int]) -> list[str]:
-    if isinstance(holder, pd.Series):
-        holder = holder.to_frame()
-    if isinstance(holder, pd.DataFrame):
-        # A column of numbers may be a feature that was added, and a column of lists a tokenizer's work.
-        texts = [place for place, cell in enumerate(holder.iloc[rows[0]]) if isinstance(cell, str | PurePath)]
-        some = holder.iloc[spread(rows, _NAMED), texts]
-        return [_essence(row) for row in some.itertuples(name=None)]
+    if isinstance(holder, pd.DataFrame | pd.Series):
+        return _of_table(pd.DataFrame(holder.iloc[rows]))
     is_named = isinstance(holder[rows[0]], str | PurePath | numbers.Number)
-    return [_essence(holder[row]) for row in spread(rows, _NAMED if is_named else _SAMPLED)]
+    return [_essence(holder[row]) for row in (rows if is_named else spread(rows, _SAMPLED))]
+
+
+def _is_holder(value: Any) -> bool:
+    is_array = isinstance(value, Tensor | np.ndarray | pd.DataFrame | pd.Series) and value.ndim > 0
+    return is_array or is_plain_list(value) or type(value) in (tuple, L)
 
 
 def _held(dataset: Any) -> list[Any]:
     "The lists, arrays and tables that have an entry for each item."
-    if lists := lists_of(dataset):
-        return [lists[0].items] if isinstance(lists[0].items, _HOLDERS) else []
-    if isinstance(dataset, _HOLDERS):
-        return [dataset]
-    own = dataset.tensors if isinstance(dataset, data.TensorDataset) else getattr(dataset, "__dict__", {}).values()
-    sized = [part for part in own if isinstance(part, _HOLDERS) and getattr(part, "ndim", None) != 0]
-    return [part for part in sized if len(part) == len(dataset)]
+    if lists := lists_of(dataset):  # a tokenizer replaces the table of the inputs, but not that of the targets
+        own = [lists[-1].items if isinstance(lists[0].items, pd.DataFrame) else lists[0].items]
+    elif isinstance(dataset, data.TensorDataset):
+        own = list(dataset.tensors)
+    else:
+        own = [dataset, *getattr(dataset, "__dict__", {}).values()]
+        tables = [part.data if isinstance(part, UserDict) else part for part in own]  # such as a tokenizer's output
+        own += [part for table in tables if type(table) is dict for part in islice(table.values(), _VALUES)]
+    return [part for part in own if _is_holder(part) and len(part) == len(dataset)]
 
 # %% ../../nbs/reading/fingerprint.ipynb #7282161e
 def fingerprint(dataset: Any, rows: Sequence[int]) -> str | None:
     "Of the items `rows` of `dataset`; `None` if it holds nothing that says which they are."
     if not len(rows):
         return None
-    count, parts = len(rows), []
+    count, rows, is_part = len(rows), sorted(map(int, spread(rows, _NAMED))), isinstance(dataset, data.Subset)
     while isinstance(dataset, data.Subset):
-        dataset, rows = dataset.dataset, np.sort(np.asarray(dataset.indices)[rows])  # type: ignore[assignment]
-        parts = [str(spread(rows, _NAMED))]
-    if kinds.is_a(dataset, kinds.TABULAR):  # its other columns change with the features and their scaling
-        targets = dataset.items[list(dataset.y_names)].iloc[spread(rows, _NAMED)].astype(float)
-        parts.append(str(pd.util.hash_pandas_object(targets).sum()))
+        dataset, rows = dataset.dataset, sorted(int(dataset.indices[row]) for row in rows)
+    if isinstance(dataset, data.ConcatDataset):
+        parts = [fingerprint(part, range(len(part))) or "" for part in dataset.datasets]  # type: ignore[arg-type]
+        parts += [str(rows)] if count < len(dataset) else []
+    elif kinds.is_a(dataset, kinds.TABULAR):  # its other columns change with the features and their scaling
+        parts = [str(pd.util.hash_pandas_object(dataset.items[list(dataset.y_names)].iloc[rows].astype(float)).sum())]
     else:
-        parts += ["".join(sorted(_of_rows(holder, rows))) for holder in _held(dataset)]
-    return checksum(f"{count} {parts}") if any(parts) else None
+        parts = ["".join(sorted(_of_rows(holder, rows))) for holder in _held(dataset)]
+    if not any(parts) and not is_part:
+        return None
+    return checksum(f"{count} {parts if any(parts) else rows}")

@@ -29,6 +29,8 @@ _SECONDS = 0.5  # for one split; large files take long to decode
 
 def _picture(file: str) -> dict[str, Any]:
     with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(file) as image:
+        if image.mode.startswith(("I", "F")):  # more than 8 bits, which only its own loader knows how to scale
+            return {}
         image.thumbnail((_SIDE, _SIDE))
         return {"input": TensorImage(torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1))}
     return {}

@@ -34,8 +34,9 @@ _SEEN = "model.seen."  # in the memo, before each of their checksums
 
 class _Sketch(NamedTuple):
     size: int
-    checksum: float  # released runs hold it, so its sample must stay as it is
+    checksum: float
     matrices: list[NDArray[Any]]  # a few values of each of some
+    older_checksum: float = 0.0  # as format 2 has it, without the smallest matrices
 
 
 def _sample(parameter: Tensor) -> Tensor:
@@ -48,12 +49,15 @@ def _sketch(learn: Learner) -> _Sketch | None:
     plain = [p for p in held if type(p) is nn.Parameter and p.layout == torch.strided and p.numel()]
     if not plain:
         return None
-    chosen = [p for p in plain if p.ndim > 1 and p.numel() >= _FEWEST][-1:] + spread(plain, 8)
+    wide = [p for p in plain if p.ndim > 1 and p.numel() >= _FEWEST]
+    usual = wide[-1:] + spread(plain, 8)
+    chosen = usual + sorted(wide, key=Tensor.numel)[:4]  # which are often all that is trained, as adapters are
     samples = [_sample(p).to(plain[0].device) for p in chosen]
-    values = np.nan_to_num(torch.cat(samples).tolist(), posinf=0, neginf=0)
-    parts = np.split(values, np.cumsum(list(map(len, samples)))[:-1])
-    matrices = [part for part, p in zip(parts, chosen) if p.ndim > 1 and len(part) >= _FEWEST]
-    return _Sketch(sum(p.numel() for p in plain), float(values.sum()), matrices)
+    values, ends = np.nan_to_num(torch.cat(samples).tolist(), posinf=0, neginf=0), np.cumsum(list(map(len, samples)))
+    parts = zip(np.split(values, ends[:-1]), usual)
+    matrices = [part for part, p in parts if p.ndim > 1 and len(part) >= _FEWEST] or [values]
+    size = sum(p.numel() for p in plain)
+    return _Sketch(size, float(values.sum()), matrices, float(values[: ends[len(usual) - 1]].sum()))
 
 
 def _follows(now: _Sketch, before: _Sketch) -> bool:
@@ -85,12 +89,14 @@ def _is_the_same(model: nn.Module, now: _Sketch | None, memo: dict[str, float]) 
     is_same_object = earlier is not None and earlier.token == memo.get("model.token")
     if now is None or now.size != memo.get("model.size"):
         return is_same_object and now is None
+    if "model.token" not in memo:
+        return now.older_checksum == memo["model.checksum"]
     if is_same_object and now.checksum == memo["model.checksum"]:
         return True
     if now.checksum == memo["model.first_checksum"]:  # a seeded or pretrained start
         return False
     if now.checksum == memo["model.checksum"] or f"{_SEEN}{now.checksum!r}" in memo:
-        return is_same_object or memo.get("model.layers") in (None, _layers(model))
+        return is_same_object or memo["model.layers"] == _layers(model)
     return bool(is_same_object and earlier and earlier.sketch and _follows(now, earlier.sketch))
 
 # %% ../../nbs/probes/lineage.ipynb #721e24d5

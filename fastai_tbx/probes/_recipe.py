@@ -24,7 +24,7 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import CastToTensor, Learner, Recorder
 from fastai.losses import BaseLoss
-from fastai.optimizer import OptimWrapper
+from fastai.optimizer import Adam, Optimizer, OptimWrapper, adam_step
 from torch import nn
 from torch.utils import data
 
@@ -33,7 +33,7 @@ from .._loop.fit import rare
 from .._loop.shadow import LoopCallback
 from .._observe import compat, kinds, loaders
 from .._observe.arguments import arguments, checksum, recorded
-from .._observe.model import device_of, find_cb, modules, named_modules, own_loss, parameters
+from .._observe.model import device_of, find_cb, modules, named_modules, named_parameters, own_loss
 from .._observe.tensors import unobserved
 from .._reading.classes import name_of
 from .._reading.fingerprint import fingerprint
@@ -47,8 +47,13 @@ Entries = dict[str, Any]
 def _model(learn: Learner) -> Entries:
     entries = recorded("pretrained", vars(learn).get("pretrained"))
     for name, module in named_modules(learn.model).items():
-        entries |= recorded(f"model.{name}", module) if name else arguments("model", module)
-    return entries
+        entries |= recorded(f"model.{name}", module) if name else arguments("model", module, skip=(torch.Tensor,))
+    configs = (vars(module).get("config") for module in modules(learn.model))
+    config = next((config for config in configs if type(config).__module__.startswith("transformers.")), None)
+    for name, value in vars(config).items() if config else ():
+        entries |= {} if name.startswith("_") else recorded(f"model.config.{name}", value)
+    frozen = [name for name, p in named_parameters(learn.model).items() if not p.requires_grad]
+    return entries | {"frozen": f"{len(frozen)} tensors {checksum(' '.join(frozen))}" if frozen else "nothing"}
 
 
 def _loss(learn: Learner) -> Entries:
@@ -62,7 +67,14 @@ def _loss(learn: Learner) -> Entries:
 
 
 def optimizer_name(learn: Learner) -> str:
-    return name_of(type(learn.opt.opt) if isinstance(learn.opt, OptimWrapper) else learn.opt_func)
+    "`opt_func` is Adam by default, even if the user has set `learn.opt` to something else."
+    if isinstance(learn.opt, OptimWrapper):
+        return name_of(type(learn.opt.opt))
+    if learn.opt_func is not Adam or (type(learn.opt) is Optimizer and adam_step in learn.opt.cbs):
+        return name_of(learn.opt_func)
+    return (
+        name_of(learn.opt.cbs[-1]).removesuffix("_step") if type(learn.opt) is Optimizer else name_of(type(learn.opt))
+    )
 
 
 def own_callbacks(learn: Learner) -> list[Any]:
@@ -90,6 +102,7 @@ def _optimizer(learn: Learner) -> Entries:
     scheduler, hypers = find_cb(learn, ParamScheduler), learn.opt.hypers
     schedules = scheduler.scheds if scheduler else {}
     entries = {"optimizer": optimizer_name(learn)} | arguments("optimizer", learn.opt_func)
+    entries |= {} if type(learn.opt) in (Optimizer, OptimWrapper) else arguments("optimizer", learn.opt)
     for name in hypers[-1]:
         entries |= recorded(f"optimizer.{name}", hypers[-1][name])
     entries = {key: value for key, value in entries.items() if key.partition(".")[2] not in ("lr", "wd", *schedules)}
@@ -104,6 +117,9 @@ def _optimizer(learn: Learner) -> Entries:
     for name, schedule in schedules.items():
         scale = peak if name == "lr" and peak else 1
         entries |= recorded(f"schedule.{name}", [max(end) / scale for end in ends[name]] or schedule)
+        entries[f"schedule.{name}_shape"] = (
+            ", ".join(phase[0] for phase in compat.schedule_phases(schedule)[:8]) or None
+        )
         entries |= recorded(f"schedule.{name}_turns_at", compat.schedule_turns(schedule))
     return entries | recorded("lr", peak)
 
@@ -116,7 +132,8 @@ def _transforms(dl: Any) -> list[tuple[str, Any]]:
     steps = [step for pipeline in pipelines for step in getattr(pipeline, "fs", ())]
     for name, held in own.items():  # as a torch dataset keeps them
         if callable(held) and not lists_of(dataset) and loaders.TRANSFORM_NAME.search(name):
-            steps += getattr(held, "__dict__", {}).get("transforms") or [held]
+            is_both = type(held).__name__ == "StandardTransform"  # torchvision's pair of the other two
+            steps += [] if is_both else getattr(held, "__dict__", {}).get("transforms") or [held]
     return [(name.partition(" ")[0], step) for step in steps if callable(step) and (name := loaders.name_of_step(step))]
 
 
@@ -124,10 +141,14 @@ def _fingerprint(dl: Any) -> str | None:
     "A sampler is not iterated, since that may draw random numbers."
     if loaders.is_stream(dl) or not isinstance(dl.dataset, Sized):
         return None
-    sampler = vars(dl).get("sampler")
-    chosen = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
-    is_listed = isinstance(chosen, list | tuple | range | np.ndarray | torch.Tensor)
-    return fingerprint(dl.dataset, sorted(map(int, chosen)) if is_listed else range(len(dl.dataset)))
+    batches = vars(dl).get("batch_sampler")
+    sampler = batches.sampler if isinstance(batches, data.BatchSampler) else batches or vars(dl).get("sampler")
+    rows: Any = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
+    if type(rows) not in (list, tuple, range, np.ndarray, torch.Tensor):
+        rows = range(len(dl.dataset))
+    elif len(rows) and np.ndim(rows[0]):
+        rows = np.concatenate(rows)
+    return fingerprint(dl.dataset, rows)
 
 
 def _data(learn: Learner) -> Entries:
@@ -140,6 +161,13 @@ def _data(learn: Learner) -> Entries:
         entries |= recorded(f"loader.{name}", getattr(train, "__dict__", {}).get(name))
     if isinstance(train, data.DataLoader):
         entries["loader.sampler"] = type(train.sampler).__name__
+        entries |= recorded("loader.sampler.weights", getattr(train.sampler, "__dict__", {}).get("weights"))
+    if isinstance(dataset := loaders.innermost(getattr(train, "dataset", None)), data.Dataset):
+        entries |= {
+            key: value
+            for key, value in arguments("dataset", dataset).items()
+            if isinstance(value, int | float) and key.count(".") == 1
+        }
     if kinds.is_a(getattr(train, "dataset", None), kinds.TABULAR):
         table = train.dataset
         for role, names in ("category", table.cat_names), ("continuous", table.cont_names), ("target", table.y_names):
@@ -196,7 +224,6 @@ class RecipeRecord(Probe):
         callbacks = [(type(cb).__name__, cb) for cb in own_callbacks(learn)]
         with unobserved():
             entries = _model(learn) | _loss(learn) | _optimizer(learn) | _each("callback", callbacks) | _data(learn)
-        entries["frozen_tensors"] = sum(not p.requires_grad for p in parameters(modules(learn.model)))
         entries |= {"epochs": fit.n_epoch, "ranks": fit.mail.size, "start_weights": start and checksum(repr(start))}
         entries |= _surroundings(learn)
         self._recipe = {key: value for key, value in entries.items() if value is not None}
@@ -209,9 +236,12 @@ class RecipeRecord(Probe):
             self._recipe = {}
 
     def _before_end(self) -> None:
-        "However the fit ends. A file is named with its folder alone."
-        files = [cb.last_saved_path for cb in self.learn.cbs if isinstance(cb, SaveModelCallback)]
-        names = [f"{Path(file).parent.name}/{Path(file).name}" for file in files if file]
+        "However the fit ends. A file is named from the learner's `path`, or else without its folder."
+        files = [
+            Path(file) for cb in self.learn.cbs if isinstance(cb, SaveModelCallback) and (file := cb.last_saved_path)
+        ]
+        home = Path(self.learn.path)
+        names = [file.relative_to(home).as_posix() if file.is_relative_to(home) else file.name for file in files]
         if new := [name for name in names if name not in self._saved]:
             self._saved += new
             self.log({Checkpoints.tag(): Checkpoints(self._saved)})
