@@ -109,7 +109,8 @@ _OUTCOMES = r"start_weights|checkpoints"
 _INCIDENTAL = (
     r"seed|data\.\w+|\w+_items|parameters|x_shape|device|git\.\w+|version\.\w+|column\..*_na|dataset\..*|loader\.sampler\.weights"
     r"|(model|loss_func|(valid_)?transform)\.(.*\.)?"
-    r"(vocab|vocab_sz|mean|std|weight|pos_weight|in_features|in_channels|num_features|num_embeddings|embedding_dim|n_emb)"
+    r"(vocab|vocab_sz|mean|std|weight|pos_weight|low|high|y_range"
+    r"|in_features|in_channels|num_features|num_embeddings|embedding_dim|n_emb)"
 )
 
 
