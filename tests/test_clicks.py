@@ -190,6 +190,21 @@ def test_marks_become_the_file_that_apply_fixes_reads(opened, page, root, tmp_pa
     assert len(flagged) > 5 and count in (len(marked), len(marked) + 1)
 
 
+def test_marks_are_shared_by_two_windows_and_by_a_page_of_several_runs(root, address, browser):
+    context = browser.new_context()
+    alone, among = choose(context.new_page(), address, "table"), choose(context.new_page(), address, "sound", "table")
+    among.get_by_role("link", name="table").click()
+    for view, place in (alone, 0), (among, 1), (alone, 2):
+        view.locator(".items tr:visible").nth(place).get_by_role("button", name="drop").click()
+    expect(alone.get_by_role("button", name="Save")).to_have_text("Save 3 marks")
+    context.close()
+
+
+def test_a_page_that_is_shown_twice_works_in_both_places(root, page):
+    page.set_content(Report(root / "table")._repr_html_() * 2)
+    assert [copy.locator(".tools").count() for copy in page.locator(".tbx").all()] == [1, 1]
+
+
 def names(view):
     return [int(text[-2:]) for text in view.locator(".runs tbody tr:visible a").all_text_contents()]
 
@@ -210,7 +225,7 @@ def test_the_table_sorts_filters_narrows_and_lights_a_curve(opened, page):
     assert lit.get_attribute("data-name").endswith("29") and view.locator(".series.dim").count() == 39
     assert (ink := lit.get_attribute("style")) == view.locator("tr.lit .key").get_attribute("style")
 
-    view.get_by_label("Filter the runs").press_sequentially("resnet lr>0.25 lr<=0.31")
+    view.get_by_label("Filter the runs").press_sequentially("resnet lr > 0.25, lr<=0.33 lr!=0.33 verdict=no findings")
     assert sorted(names(view)) == [27, 29, 31]
     view.locator("tr", has_text="lr31").get_by_role("checkbox").uncheck()
     page.mouse.move(*at(view.locator(".plot").first, 0.99, 0.99))
@@ -232,7 +247,8 @@ def test_without_scripts_it_can_all_be_read(root, browser, tmp_path):
 
 
 def test_an_untrusted_notebook_shows_the_verdict_and_a_hint(root, page):
-    page.set_content(re.sub(r"<(style|script)>.*?</\1>", "", Report(root / "sick")._repr_html_(), flags=re.S))
+    dropped = r'<(style|script)>.*?</\1>|(?<="rest") hidden'  # as JupyterLab does
+    page.set_content(re.sub(dropped, "", Report(root / "sick")._repr_html_(), flags=re.S))
     *verdict, hint = page.locator("body").inner_text().strip().splitlines()
     assert "dead_units" in verdict and "not trusted" in hint and len(verdict) < 20
 

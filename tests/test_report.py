@@ -206,6 +206,12 @@ def test_one_diverged_run_does_not_flatten_the_others(sound, tmp_path):
     assert low < 0.5 and 2 < high < 2.5
 
 
+def test_a_slow_run_and_a_metric_that_leaps_stay_on_their_charts(tmp_path):
+    for name, scale in {"a": 0.04, "b": 0.05, "c": 0.06, "slow": 0.6}.items():
+        write(tmp_path / name, valid_loss=[scale, scale / 2], accuracy=[0.01] * 7 + [0.9])
+    assert "off the chart" not in " ".join(texts(page(tmp_path), ".chart"))
+
+
 def painted(soup, title):
     "Each layer's row of opacities."
     shown = card(soup, title)

@@ -22,10 +22,12 @@ from .._console import printable, told, warn
 from .._events import summaries, tags
 from .._events.facts import Audited, proposal
 from .._events.markdown import escape, table
+from .._observe.loaders import local
 from .._observe.model import find_cb
 from .._page.render import audit_fragment
 from ..callback import TensorBoardCallback
 from ..probes._item_ranking import Ranking
+from ..probes._recipe import fingerprint_of
 from ..probes.item_losses import ItemLosses
 
 # %% ../../nbs/audit/audit.ipynb #fc315639
@@ -58,6 +60,7 @@ class Audit:
             slices.attrs["score"],
             slices.attrs["overall"],
             flagged.head(_SAVED).to_dict("list"),
+            fingerprint_of(local(_learn.dls.train)),
         )
 
     def _flagged(self) -> pd.DataFrame:

@@ -133,7 +133,7 @@ def _mended(dls: DataLoaders, dl: Any, fixes: list[Fix]) -> Any:
     namesakes = _namesakes(names, indices)
     for fix in fixes:
         if (place := lookup(fix.item)) is None:
-            raise fix.error(f"the {fix.split} split has no item {fix.item!r}.")
+            raise fix.error(f"the {fix.split} split has no item {fix.item!r}. Are these the loaders that were audited?")
         others = namesakes.get(names[place]) if fix.place else None
         if (index := others.get(fix.place) if others else indices[place]) is None:
             raise fix.error(f"several items are called {fix.item!r}, and none has the index {fix.place}.")

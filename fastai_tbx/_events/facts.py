@@ -185,6 +185,7 @@ class Audited(Fact):
     measure: str = ""  # of the slices' scores
     overall: float | None = None  # that score on all of validation
     columns: dict[str, list[Any]] = field(default_factory=dict)  # of the rows that have an issue
+    data: str | None = None  # the fingerprint of the training split
 
     def __str__(self) -> str:
         found = [f"{sum(counts.values()):,} {issue}" for issue, counts in self.counts.items() if any(counts.values())]

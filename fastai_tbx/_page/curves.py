@@ -63,20 +63,28 @@ class Line:
     is_wild: bool = False  # its run has failed, so it does not set the scale
 
 
-_FAR = 3  # times the height of the usual range
+_SPIKE = 3  # times the height of a line's usual range, beyond that range
+_APART = 30  # times the size of the middle line; up to there, a logarithmic axis has room for both
+
+
+def _without_spikes(values: NDArray[Any]) -> NDArray[Any]:
+    "A line's start is no spike, however soon it is left behind. Nor is a share, such as an accuracy that leaps."
+    bottom = min(values[0], np.quantile(values, 0.25, method="higher"))
+    top = max(values[0], np.quantile(values, 0.75, method="lower"))
+    reach = _SPIKE * max(top - bottom, abs(top), abs(bottom)) or np.inf
+    kept: NDArray[Any] = values[(values >= bottom - reach) & (values <= max(top + reach, 1))]
+    return kept
 
 
 def _scale(lines: Sequence[Line]) -> Axis:
     finite = [(line, line.values[np.isfinite(line.values)].clip(-1e38, 1e38)) for line in lines]
     tame = [values for line, values in finite if len(values) and not line.is_wild]
-    if not (series := tame or [values for _, values in finite if len(values)]):
+    if not (series := [_without_spikes(values) for values in tame or [v for _, v in finite if len(v)]]):
         return Axis(0, 1)
-    # A line's start is no outlier, however soon it is left behind.
-    bottom = np.quantile([min(v[0], np.quantile(v, 0.25, method="higher")) for v in series], 0.5, method="higher")
-    top = np.quantile([max(v[0], np.quantile(v, 0.75, method="lower")) for v in series], 0.5, method="lower")
-    reach, values = _FAR * max(top - bottom, abs(top), abs(bottom)) or np.inf, np.concatenate(series)
-    near = values[(values >= bottom - reach) & (values <= top + reach)]
-    return Axis.around(near, np.median(near if tame else [v[0] for v in series]))
+    sizes = [abs(values).max() for values in series]
+    limit = max(_APART * np.quantile(sizes, 0.5, method="lower"), 1)
+    near = np.concatenate([values for values, size in zip(series, sizes) if size <= limit])
+    return Axis.around(near, np.median(near if tame else [values[0] for values in series]))
 
 # %% ../../nbs/page/curves.ipynb #699912ab
 @dataclass
@@ -119,12 +127,14 @@ class Chart:
         is_short = len(line.steps) <= _MOST_DOTS and not line.faint
         return "".join(f"M{x:g} {y:g}h0" for x, y in self._places(line, slice(None if is_short else 0)) if y == y)
 
-    def first_nonfinite(self) -> int | None:
-        steps = np.concatenate([line.steps[~np.isfinite(line.values)] for line in self.lines])
-        return int(steps.min()) if len(steps) else None
+    def first_nonfinite(self) -> tuple[Line, int] | None:
+        "The first step with a NaN or Inf, and its line."
+        found = [(line, int(step)) for line in self.lines for step in line.steps[~np.isfinite(line.values)][:1]]
+        return min(found, key=lambda pair: pair[1], default=None)
 
-    def furthest_off(self) -> float | None:
-        "The value that is the furthest off the chart, if any is."
-        values = np.concatenate([line.values[np.isfinite(line.values)] for line in self.lines])
-        beyond = np.maximum(values - self.y.high, self.y.low - values)
-        return float(values[beyond.argmax()]) if (beyond > 0).any() else None
+    def furthest_off(self) -> tuple[Line, float] | None:
+        "The value that is the furthest off the chart, if any is, and its line."
+        finite = [(line, line.values[np.isfinite(line.values)]) for line in self.lines]
+        ends = [(line, float(end)) for line, values in finite if len(values) for end in (values.min(), values.max())]
+        off = [(line, end) for line, end in ends if not self.y.low <= end <= self.y.high]
+        return max(off, key=lambda pair: max(pair[1] - self.y.high, self.y.low - pair[1]), default=None)

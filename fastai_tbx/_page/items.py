@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._events import tags
 from .._events.facts import Audited, Card, Suspects, item_key, proposal
+from .axes import short_id
 from .pictures import Exhibit, exhibit
 from ..runs import Run
 
@@ -55,6 +56,12 @@ class Items:
     labels: list[Any] = field(default_factory=list)
     sheet: Exhibit | None = None  # an older run has its suspects' pictures only in one piece
     audit_is_older: bool = False
+    data: str | None = None  # the fingerprint of the training split
+
+    @property
+    def store(self) -> str:
+        "Where the browser keeps the marks. They belong to the data, so each page that lists these items has them."
+        return short_id(self.data or repr([(item.name, item.loss) for item in self.rows[:10]]))
 
 
 def _rows(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
@@ -89,7 +96,7 @@ def flagged_items(audit: Audited, most: int) -> list[Item]:
 
 def items_of_audit(audit: Audited, most: int) -> Items:
     flagged = sum(sum(counts.values()) for counts in audit.counts.values())
-    return Items(flagged_items(audit, most), flagged, labels=audit.labels)
+    return Items(flagged_items(audit, most), flagged, labels=audit.labels, data=audit.data)
 
 
 def items_of(run: Run, most: int) -> Items:
@@ -99,6 +106,8 @@ def items_of(run: Run, most: int) -> Items:
     items, shown = items_of_audit(Audited.load(audit), most), exhibit(run, tags.SUSPECTS, "Some of them")
     items.suspects, items.audit_is_older = Suspects.load(stored), bool(audit) and audited_at < ranked_at
     items.labels = items.suspects.labels or items.labels
+    if run._recipes and (items.audit_is_older or not audit):
+        items.data = run._recipes[-1][1].get("data.train")
     cards = shown.cards if shown and shown.step == ranked_at else {}
     items.sheet = shown if shown and shown.step == ranked_at and (shown.url or shown.rows) else None
 

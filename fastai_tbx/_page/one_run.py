@@ -134,7 +134,8 @@ class RunView:
         ]
         is_named = len(starts) < _NAMED_FITS and not found
         fits = [Mark(step - 1, f"fit {n}" if is_named else "", "fit") for n, step in starts]
-        return fits + [Mark(finding.step, finding.kind, "finding") for finding in found]
+        label = ", ".join(finding.kind for finding in found)  # once, since their steps are often close
+        return fits + [Mark(finding.step, "" if n else label, "finding") for n, finding in enumerate(found)]
 
     def _chart(self, anchor: str, title: str, inks: Mapping[str, int], scored: bool = False) -> list[Chart]:
         "A chart of those tags in `inks` that the run has, if any. The last is the one whose figure shows."

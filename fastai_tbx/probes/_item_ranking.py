@@ -82,7 +82,7 @@ class Ranking:
             elif table.level == math.inf:
                 reasons.append(f"The ranking of the {split} split is void, because many of its losses are not finite.")
             elif stale := np.count_nonzero(table.seen & np.isnan(table.scores())):
-                reasons.append(f"{stale:,} {split} rows have no score, because only an earlier model saw them.")
+                reasons.append(f"{stale:,} {split} rows have no score, as the fit has moved on since it saw them.")
         return reasons
 
     def top(self, limit: int | None) -> list[tuple[str, int]]:

@@ -46,7 +46,7 @@ class Chart {
 
   addButtons() {
     const button = (text, title, onclick) => make("button", { id: `${this.card.id}-${title.replaceAll(" ", "-")}`, type: "button", title, ariaLabel: title, onclick }, text);
-    this.reset = button("reset", "Reset the zoom", () => this.zoomTo(null));
+    this.reset = button("reset", "Reset the zoom", () => (this.zoomTo(null), this.plot.focus({ preventScroll: true })));
     const buttons = [this.reset, button("+", "Zoom in", () => this.zoomBy(0.4)), button("−", "Zoom out", () => this.zoomBy(2.5))];
     if ("cut" in this.card.dataset) {
       this.uncut = button("all values", "Show all values", () => ((this.state.all = !this.state.all), this.draw()));

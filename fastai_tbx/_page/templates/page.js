@@ -20,7 +20,8 @@ function followLink(root, event) {
 }
 
 function enliven(root, states = {}) {
-  if (!root) return;
+  if (!root || root.isLive) return; // a notebook may show one page twice, and runs the script of each
+  root.isLive = true;
   const stateOf = (element) => (states[element.id] ??= {});
   root.addEventListener("click", (event) => followLink(root, event), true);
   const redraw = enlivenCharts(root, stateOf);

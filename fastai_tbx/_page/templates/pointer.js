@@ -43,7 +43,7 @@ function nearest(steps, step) {
 function exactly(value) {
   for (let digits = 1; digits < 10 && Number.isFinite(value); digits++) {
     const short = Number(value.toPrecision(digits));
-    if (Math.fround(short) === value) return String(short);
+    if (Math.fround(short) === value) return Math.abs(short) < 1e9 ? String(short) : short.toExponential();
   }
   return String(value);
 }

@@ -58,7 +58,7 @@ function replacePage(html) {
   const page = element("page");
   const focused = document.activeElement;
   const [focusId, isSummary] = [focused.id || focused.parentElement?.id, focused.matches("summary")];
-  const caret = focused.matches("[type=search]") && [focused.selectionStart, focused.selectionEnd];
+  const caret = focused.matches("input:not([type=checkbox])") && [focused.selectionStart, focused.selectionEnd];
   const scrolled = every(page, ".scroll[id]").map((part) => [part.id, part.scrollLeft, part.scrollTop]);
   const [height, [markId, markTop] = []] = [scrollY, landmark()];
   for (const fold of every(page, "details[id]")) if (fold.id in folds || fold.open !== fold.wasOpen) folds[fold.id] = fold.open;

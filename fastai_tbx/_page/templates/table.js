@@ -1,6 +1,17 @@
 // The table of runs: sorting, filtering, and the choice of runs and columns. The curves follow it.
 
-const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+// Numbers in a text count by their values, so lr0.001 comes before lr0.01, and run9 before run10.
+function inOrder(a, b) {
+  const [left, right] = [a, b].map((text) => text.split(/(\d+(?:\.\d+)?(?:e-\d+)?)/));
+  const orders = left.map((part, place) => (place >= right.length ? 1 : place % 2 ? part - right[place] : part.localeCompare(right[place])));
+  return orders.find(Boolean) ?? left.length - right.length;
+}
+
+function holds(cell, text, sign, wanted) {
+  const [value, number] = [cell.dataset.value, wanted.replaceAll(",", "")].map((each) => Math.fround(each));
+  const isEqual = value === number || ` ${text.replaceAll(",", "")} `.includes(` ${wanted} `);
+  return { "<": value < number, ">": value > number, "<=": value <= number, ">=": value >= number, "!=": !isEqual }[sign] ?? isEqual;
+}
 
 function enlivenTable(root, card, state, redraw) {
   const [headings, rows] = [every(card, "thead th"), every(card, "tbody tr")];
@@ -10,14 +21,17 @@ function enlivenTable(root, card, state, redraw) {
   state.unticked ??= {}; // by row
   state.folded ??= {}; // by the name of a column
 
-  // A word may be anywhere in the row. NAME=VALUE, NAME<NUMBER and NAME>NUMBER look in the column of that name.
-  function passes(row, word) {
-    const [, name, sign, wanted] = word.match(/^(.+?)([<>]=?|=)(.+)$/) ?? [];
-    const cell = row.cells[names.findIndex((heading) => heading.toLowerCase().split(" ")[0] === name)];
-    if (!cell) return [row.querySelector("a").title, ...[...row.cells].map(textOf)].join(" ").toLowerCase().includes(word);
-    const value = Number(cell.dataset.value);
-    const isEqual = Math.fround(value) === Math.fround(wanted) || textOf(cell).toLowerCase() === wanted;
-    return (sign.endsWith("=") && isEqual) || (sign[0] === "<" && value < +wanted && !isEqual) || (sign[0] === ">" && value > +wanted && !isEqual);
+  // A word may be anywhere in the row. A condition, such as lr<0.01, looks in the column of that name.
+  const short = names.map((name) => name.toLowerCase().replace(/ (best|final)$/, ""));
+  const escaped = short.map((name) => name.replace(/[^\w\s]/g, "\\$&"));
+  const condition = new RegExp(`(?<!\\S)(${escaped.join("|")})\\s*([<>!=]=|[<>=])\\s*(\\S+)`, "g");
+
+  function passes(row) {
+    const typed = state.filter.toLowerCase().replace(/,(\s|$)/g, " ");
+    const cells = [...row.cells].map((cell) => [cell, textOf(cell).toLowerCase()]);
+    const all = [row.querySelector("a").title.toLowerCase(), ...cells.map(([, text]) => text)].join(" ");
+    const isMet = [...typed.matchAll(condition)].every(([, name, sign, wanted]) => holds(...cells[short.indexOf(name)], sign, wanted));
+    return isMet && typed.replace(condition, "").split(/\s+/).every((word) => all.includes(word));
   }
 
   // Whichever way it is sorted, a gap or a failed run's score comes last.
@@ -35,10 +49,9 @@ function enlivenTable(root, card, state, redraw) {
   }
 
   function narrow() {
-    const words = state.filter.toLowerCase().replace(/\s*([<>]=?|=)\s*/g, "$1").split(/\s+/);
-    for (const row of rows) row.hidden = !words.every((word) => passes(row, word));
+    for (const row of rows) row.hidden = !passes(row);
     const drawn = new Set(rows.filter((row) => !row.hidden && !state.unticked[row.dataset.row]).map((row) => row.dataset.row));
-    for (const part of every(root, "details[data-row], .series:not([data-row=''])")) part.classList.toggle("out", !drawn.has(part.dataset.row));
+    for (const part of every(root, "[data-row]:not(tr, [data-row=''])")) part.classList.toggle("out", !drawn.has(part.dataset.row));
     for (const row of rows) row.querySelector("input").checked = !state.unticked[row.dataset.row];
     all.checked = rows.every((row) => row.hidden || drawn.has(row.dataset.row));
     count.textContent = drawn.size < rows.length ? `${drawn.size} of ${rows.length} drawn` : "";
