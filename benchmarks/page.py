@@ -53,8 +53,8 @@ def long_run(log_dir: Path, usual: Path) -> None:
 
 def has_spike(page: str) -> bool:
     "Whether the highest point of the raw loss is where the spike was put."
-    path = re.search(r'd="([^"]*)"><title>raw_loss', page)[1]
-    x, y = np.array(re.findall(r"([\d.]+) ([\d.]+)", path), float).T
+    path = re.search(r'data-name="raw_loss".*? d="([^"]*)"', page, re.S)[1]
+    x, y = np.array(re.findall(r"([\d.]+) (-?[\d.]+)", path), float).T
     return bool(abs((x[y.argmin()] - x[0]) / (x[-1] - x[0]) - SPIKE / STEPS) < 0.01)
 
 

@@ -311,7 +311,8 @@ def test_the_projector_opens_on_the_last_epoch_of_a_run_that_it_has_seen_before(
         page.goto("about:blank")
         page.goto(address.replace("#fastai", "#projector"))
         projector = page.frame_locator("iframe").frame_locator("iframe")
-        expect(projector.get_by_text(f"{last}/default/metadata.tsv")).to_be_visible()
+        chosen = projector.locator("paper-dropdown-menu", has_text="tensors found")
+        expect(chosen).to_have_js_property("value", f"default (latest):{last}")
 
 
 def test_a_wide_tables_samples_can_be_read_in_the_text_tab(root, page):

@@ -63,16 +63,19 @@ def as_typed(value: Any) -> Any:
     return "(missing)" if math.isnan(value) else f"{value:.12g}"
 
 
-def as_text(value: Any, limit: int = 400) -> str:
+_LONGEST = 400  # letters
+
+
+def as_text(value: Any) -> str:
     if isinstance(value, Tensor):
         shown = ", ".join(as_text(item) for item in value.detach().to_dense().flatten()[:6].tolist())
         return shown if value.numel() == 1 else f"{layout(value)}: {shown}{', …' * (value.numel() > 6)}"
     if isinstance(value, Mapping):
         return "\n".join(f"{key}: {as_text(item)}" for key, item in value.items())
     if isinstance(value, list | tuple | L | np.ndarray):
-        text = "; ".join(as_text(item) for item in list(value)[:limit]) or "(none)"
+        text = "; ".join(as_text(item) for item in list(value)[:_LONGEST]) or "(none)"
     elif isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         text = f"{value:.4g}" if abs(float(value)) < 1e3 else f"{value:.7g}"
     else:
         text = str(value)
-    return text if len(text) <= limit else text[:limit] + "…"
+    return text if len(text) <= _LONGEST else text[:_LONGEST] + "…"

@@ -62,7 +62,7 @@ def is_pictured(sample: Sample) -> bool:
     return any(map(_is_image, (*sample.inputs.values(), *sample.targets.values())))
 
 
-def _panel(value: Any, known: Stats | None = None) -> Image.Image:
+def _panel(value: Any, known: Stats | None) -> Image.Image:
     return _own_picture(value) or arrays.panel(value, known)
 
 

@@ -23,12 +23,11 @@ from .._observe.model import find_cb, precision, unwrap
 from .._observe.tensors import tensors
 from .._reading.classes import name_of
 from ..probe import Probe
-from ._recipe import optimizer_name, own_callbacks
+from ._recipe import numbers_in, optimizer_name, own_callbacks
 
 # %% ../../nbs/probes/hparams.ipynb #583edb7b
 def _largest(values: Any) -> float:
-    flat = [v for value in values for v in (value.flatten().tolist() if hasattr(value, "flatten") else [value])]
-    return float(f"{max(float(v) for v in flat):.6g}")
+    return float(f"{max(numbers_in(values)):.6g}")
 
 
 def _peak(learn: Learner, name: str) -> float | None:

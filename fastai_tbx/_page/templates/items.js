@@ -127,9 +127,12 @@ function enlivenItems(card, state) {
     showCounts();
   }
 
-  card.addEventListener("pointerenter", () => {
+  function catchUp() {
     const before = JSON.stringify(marks);
     if (JSON.stringify((marks = marksIn(store))) !== before) show();
-  });
+  }
+
+  card.addEventListener("pointerenter", catchUp);
+  new IntersectionObserver(catchUp).observe(card);
   show();
 }
