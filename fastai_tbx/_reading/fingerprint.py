@@ -26,7 +26,7 @@ from .names import is_path, is_plain_list, lists_of
 from .._stats.sampling import spread
 
 # %% ../../nbs/reading/fingerprint.ipynb #47f75b36
-_NAMED, _SAMPLED = 10_000, 32  # the items that are looked at, if they have names and if they are arrays
+_NAMED, _SAMPLED = 4096, 32  # the items that are looked at, if they have names and if they are arrays
 _VALUES = 16  # of each array
 
 
@@ -81,7 +81,9 @@ def fingerprint(dataset: Any, rows: Sequence[int]) -> str | None:
     "Of the items `rows` of `dataset`; `None` if it holds nothing that says which they are."
     if not len(rows):
         return None
-    count, rows, is_part = len(rows), sorted(map(int, spread(rows, _NAMED))), isinstance(dataset, data.Subset)
+    count, is_part = len(rows), isinstance(dataset, data.Subset)
+    places = np.linspace(0, count - 1, min(count, _NAMED)).round().astype(int).tolist()
+    rows = places if isinstance(rows, range) and rows == range(count) else sorted(int(rows[place]) for place in places)
     while isinstance(dataset, data.Subset):
         dataset, rows = dataset.dataset, sorted(int(dataset.indices[row]) for row in rows)
     if isinstance(dataset, data.ConcatDataset):

@@ -187,16 +187,13 @@ def _git() -> Entries:
     "Of the repository that holds the script, or else the working folder."
     script = getattr(sys.modules["__main__"], "__file__", None) if kinds.is_users("__main__") else None
 
-    def ask(*words: str) -> bytes:
-        command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *words]
-        options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "timeout": _GIT_SECONDS}
-        return bytes(subprocess.check_output(command, cwd=script and Path(script).parent, **options))
-
-    entries: Entries = {}
+    command = "git --no-optional-locks -c core.fsmonitor=false status --porcelain=v2 --branch --no-ahead-behind -uno"
+    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "timeout": _GIT_SECONDS}
     with suppress(OSError, subprocess.SubprocessError):  # there is no git, or no repository
-        entries["git.commit"] = ask("rev-parse", "HEAD").decode().strip()
-        entries["git.clean"] = not ask("status", "--porcelain", "--untracked-files=no")
-    return entries
+        lines = subprocess.check_output(command.split(), cwd=script and Path(script).parent, **options).splitlines()
+        commit = next(line for line in lines if line.startswith(b"# branch.oid")).split()[-1]
+        return {"git.commit": commit.decode(), "git.clean": all(line.startswith(b"#") for line in lines)}
+    return {}
 
 
 @cache

@@ -90,7 +90,7 @@ class ItemLosses(Probe):
         elif table and (table.dataset is not dataset or len(table.met) != len(dataset)):
             del ranking.tables[self._split]
         # Rows of the present suspects are kept as they pass, since the dataset may not be read for a picture.
-        leading = ranking.top(_KEPT) if self.this_run.log_dir else []
+        leading = ranking.top(_KEPT) if self.this_run.log_dir and not suspects.is_table(self.learn) else []
         self._kept = {key: item for key, item in self._kept.items() if key in leading}
         self._wanted = {index for split, index in leading if split == self._split}
 
