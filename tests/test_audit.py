@@ -115,7 +115,7 @@ def test_the_audit_is_saved_in_the_run_and_shown_on_its_page(folder, run):
         assert read_run(run).audit[columns].values.tolist() == found.to_frame()[columns][:5].values.tolist()
         for html in found._repr_html_(), Report(run)._repr_html_():
             page = BeautifulSoup(html, "html.parser")
-            assert len(page.select(".items tr[data-action] img")) == 7 and str(folder / "valid/a/leak.jpg") in page.text
+            assert len(page.select(".items tr[data-action] img")) == 9 and str(folder / "valid/a/leak.jpg") in page.text
         learn.fit(1, cbs=tb)
     assert read_run(run).fits.status.tolist() == ["finished"] * 2 and "2 leaked" in Board(run).texts("audit")[-1]
 

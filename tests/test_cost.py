@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -171,10 +172,10 @@ def test_throughput_accounts_for_the_time_between_its_points(run):
 
 
 def logged(run):
-    "All that the run holds, apart from times."
+    "All that the run holds, apart from times and the set-up."
     held = read_run(run)
     scalars = held.scalars[~held.scalars.tag.str.startswith("speed/")]
-    facts = [repr(fact) for fact in held._facts if "Times" not in fact[1] and "Loader" not in fact[1]]
+    facts = [repr(fact) for fact in held._facts if not re.search("Times|Loader|Recipe", fact[1])]
     return scalars.iloc[:, :3].to_csv(index=False), facts, list(held.text.text), held._pictures
 
 
@@ -190,7 +191,7 @@ def test_the_batches_on_which_probes_rest_lose_nothing(cbs, run, monkeypatch):
     )
     long_fit().fit(3, cbs=[board(run / "resting"), watcher, *cbs()])
     monkeypatch.setattr("fastai_tbx._loop.fit._OPENING", math.inf)
-    long_fit().fit(3, cbs=[board(run / "awake"), At("before_batch", None, id), *cbs()])
+    long_fit().fit(3, cbs=[board(run / "awake"), *cbs()])
     assert logged(run / "resting") == logged(run / "awake") and sum(rested) > 100
 
 

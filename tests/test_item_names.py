@@ -140,7 +140,7 @@ def test_no_row_ranks_by_the_loss_of_an_earlier_model():
     frame["price"] = 9 + frame.a + 0.1 * np.random.randn(3000) + 3 * frame.index.isin(range(1000, 1010))
     dls = TabularDataLoaders.from_df(frame, cont_names=["a", "b"], y_names="price", valid_idx=range(500), bs=64)
     table = ranked(quiet(Learner(dls, Continuous(), MSELossFlat())), epochs=4, lr=0.2)
-    assert table.item[:8].between(1000, 1009).all() and "only an earlier model" in table.attrs["left_out"][0]
+    assert table.item[:8].between(1000, 1009).all() and "the fit has moved on" in table.attrs["left_out"][0]
     stale = table[table.score.isna()]
     assert stale.loss.max() > table.loss[0] and stale.index.min() == table.score.count()
 

@@ -110,7 +110,7 @@ def test_what_each_picture_shows(name, panels, captions, tmp_path, run):
     assert [heading for heading, _ in drawn] == panels
     assert [text.split(":")[0] for text, _ in vision._captions(sample)] == [c for c in captions if c != "confidence"]
     if name in ("segmentation", "keypoints", "bbox"):
-        assert drawn[0][1].tobytes() != vision._panel(sample.inputs["input"]).tobytes()
+        assert drawn[0][1].tobytes() != vision._panel(sample.inputs["input"], None).tobytes()
 
 
 def test_image_to_image_has_three_panels(tmp_path, run):
