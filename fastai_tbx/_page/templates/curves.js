@@ -129,7 +129,7 @@ class Chart {
       make(
         "div",
         { className: line === pointed && line.dataset.row ? "pointed" : "" },
-        make("i", { className: "key", style: line.getAttribute("style") }),
+        make("i", { className: line.matches(".faint") ? "key faint" : "key", style: line.getAttribute("style") }),
         make("span", { className: "what" }, line.dataset.name),
         make("b", {}, exactly(value)),
         at === step ? "" : make("span", { className: "soft" }, `at ${whole(at)}`),
