@@ -66,7 +66,7 @@ class Axis:
     @classmethod
     def around(cls, values: NDArray[Any], usual: float) -> "Axis":
         "An axis with room for each of `values`. It is logarithmic if the largest would flatten the `usual` ones."
-        low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
+        low, high = float(values.min()), float(values.max())
         if low > 0 and high > 20 * usual:
             return cls(low / 1.3, high * 1.3, log=True)
         room = 0.06 * (high - low) if high - low > 1e-6 * abs(high) else 0.1 * abs(high) or 1

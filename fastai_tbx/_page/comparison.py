@@ -18,7 +18,7 @@ from .._directions import best_index, direction
 from .axes import ink, short_id
 from .curves import Chart, Line
 from .one_run import RunView
-from .._setups import differing, validation_sets
+from .._setups import differing, redefines, validation_sets
 from .._standings import mean_and_spread, rows_of
 
 # %% ../../nbs/page/comparison.ipynb #7e554489
@@ -69,9 +69,10 @@ class Comparison:
 
     def _leaders(self, tag: str, scores: Sequence[Score | None]) -> list[int]:
         "The best row of each validation set that has a choice. The values of two losses do not compare."
-        of_loss = [name for name in self.differing if name.partition(".")[0] == "loss_func"]
+        if any(redefines(name, tag) for name in self.differing):
+            return []
         leaders = []
-        for number in set(self.sets) if not ("loss" in tag and of_loss) else ():
+        for number in set(self.sets):
             rivals = [place for place, score in enumerate(scores) if score and self.sets[place] == number]
             values = [
                 np.nan if self.rows[place].failure else score.mean for place in rivals if (score := scores[place])

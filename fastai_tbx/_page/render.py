@@ -44,7 +44,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(number=axes.number, counted=axes.counted, duration=duration, short_id=axes.short_id)
+    templates.filters.update(number=axes.number, counted=axes.counted, duration=duration)
     templates.globals.update(packed=curves.packed, script=script)
     return templates
 
@@ -70,11 +70,12 @@ def fragment(
     models = by_model(runs)
     is_single = len(runs) == 1 and over is None
     views = {name: RunView(name, run, best, _ITEMS if is_single else _ITEMS_OF_EACH) for name, run in models.items()}
+    is_alone = is_single and len(views) == 1
     return _filled(
         "page.html",
         title=title,
         views=list(views.values()),
-        comparison=Comparison(views, over, {} if colours is None else colours),
+        comparison=None if is_alone else Comparison(views, over, {} if colours is None else colours),
         single=is_single,
         whole=len(views) <= MOST_WHOLE,
         most_points=max(curves.MOST_POINTS // len(views), 1000),
